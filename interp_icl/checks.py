@@ -1,0 +1,23 @@
+"""Argument checks shared by every layer, so that their messages read alike."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+
+def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
+    """Refuse a value that is not among the allowed names."""
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"Unknown {name} {value!r}. Choose from: {', '.join(allowed)}.")
+
+
+def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Return ``value`` as an int, refusing anything else and anything outside ``low..high``."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be a whole number, not {value!r}.") from None
+    if number < low or (high is not None and number > high):
+        bounds = f"at least {low}" if high is None else f"between {low} and {high:,}"
+        raise ValueError(f"{name} must be {bounds}, not {number:,}.")
+    return number

@@ -1,0 +1,1 @@
+"""The only code that attaches hooks or runs a model for analysis."""

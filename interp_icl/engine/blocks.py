@@ -1,0 +1,148 @@
+"""Run a model's own blocks on a flat list of tokens, with attention taken out of them.
+
+Apart from attention, a block treats each token alone. So it is cut in two: ``project`` runs it up to the
+first product of queries and keys, and ``finish`` runs it from the heads' outputs on. Norms, rotary
+embeddings, MLPs and residual wiring stay the model's own code, and the engine is free to choose which
+tokens exist and what each attends to.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
+
+from interp_icl.engine.borrowing import Forwards, replaced
+from interp_icl.engine.metrics import Outputs
+from interp_icl.engine.plain import model_inputs
+from interp_icl.models.anatomy import weight_like, windows
+from interp_icl.models.kernels import frozen_linear
+
+_BLOCK_BYTES = 2**21  # logits computed at once on a CPU, to stay in its cache
+
+
+class _Stop(Exception):
+    """Leaves the model's code early, carrying what was wanted from it."""
+
+
+class _Tripwire(Tensor):
+    """Stands for the keys. Multiplying by it reveals the queries as the model would use them."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("matmul", "__matmul__", "scaled_dot_product_attention"):
+            raise _Stop(args[0])
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class _Interceptor(DynamicCache):
+    """A key-value cache that stores nothing: it notes what a layer gives it and answers with a tripwire."""
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.noted = keys, values
+        return keys[:, :, :1].as_subclass(_Tripwire), values[:, :, :1]
+
+
+class Blocks:
+    """A model's layers, set up for one list of tokens. ``rows`` arguments index that list."""
+
+    def __init__(self, model: Any, inputs: Tensor, positions: Tensor) -> None:
+        self.model, self.blocks, self.windows = model, list(model.blocks), windows(model)
+        self.weight = weight_like(model)
+        self._cache, self._count = _Interceptor(), len(inputs)
+        self._calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+        def record(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if not self._calls:
+                self.embedded = hidden[:, 0]
+            self._calls.append((args, kwargs))
+            if len(self._calls) == len(self.blocks):
+                raise _Stop
+            return self.embedded[:, None]
+
+        # Each token goes in as a sequence of its own, so that the model builds no large mask.
+        with replaced(dict.fromkeys(self.blocks, record)), suppress(_Stop):
+            arguments = model_inputs(inputs[:, None], positions[:, None], self.weight)
+            model.original_model(**arguments, past_key_values=self._cache, use_cache=True)
+
+    def arguments(self, layer: int, rows: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the model passes to a block besides the hidden states, such as rotary angles."""
+
+        def gather(tensor: Tensor) -> Tensor:
+            per_token = tensor.shape[:2] == (self._count, 1) and tensor.ndim < 4
+            return tensor[:, 0].index_select(0, rows.to(tensor.device))[None] if per_token else tensor
+
+        gathered: tuple[tuple[Any, ...], dict[str, Any]] = tree_map_only(Tensor, gather, self._calls[layer])
+        return gathered
+
+    def project(self, layer: int, hidden: Tensor, rows: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each [token, head, width]."""
+        args, kwargs = self.arguments(layer, rows)
+        try:
+            self.blocks[layer](hidden[None], *args, **kwargs)
+        except _Stop as stop:
+            return [part[0].transpose(0, 1).to(hidden.dtype) for part in (stop.args[0], *self._cache.noted)]
+        raise RuntimeError(f"layer {layer} has no attention that uses a key-value cache")
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, triangular: bool) -> Tensor:
+        """Attention on [group, head, token, width], under an additive mask."""
+        attention = self.blocks[layer].attn.original_component
+        scale = getattr(attention, "scaling", q.shape[-1] ** -0.5)
+        groups = q.shape[1] // k.shape[1]
+        if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:
+            scores = (q @ k.repeat_interleave(groups, 1).mT).mul_(scale / cap).tanh_().mul_(cap).add_(mask)
+            pattern = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+            return pattern @ v.repeat_interleave(groups, 1)
+        return F.scaled_dot_product_attention(
+            q, k, v, None if triangular else mask, is_causal=triangular, scale=scale, enable_gqa=groups > 1
+        )
+
+    def finish(self, layer: int, hidden: Tensor, z: Tensor, rows: Tensor) -> Tensor:
+        """The block's output [token, width], given its input and its heads' outputs."""
+        block = self.blocks[layer]
+        attention = block.attn
+        args, kwargs = self.arguments(layer, rows)
+        with replaced({attention: lambda *_, **__: (attention.hook_out(attention.o(z.flatten(1)[None])), None)}):
+            output = block(hidden[None], *args, **kwargs)
+        hidden = output[0] if isinstance(output, tuple) else output
+        return hidden[0]
+
+    def unembed(self, hidden: Tensor) -> Outputs:
+        """The outputs for final residuals [variant, token, width]."""
+        if (norm := getattr(self.model, "ln_final", None)) is not None:
+            hidden = norm(hidden)
+        weight, bias = (getattr(self.model.unembed.original_component, name) for name in ("weight", "bias"))
+
+        def columns(part: slice) -> Tensor:
+            logits = frozen_linear(hidden, weight[part], None if bias is None else bias[part])
+            transformed: Tensor = self.model.adapter.apply_output_logits_transform(logits)
+            return transformed
+
+        block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
+        return Outputs(columns, len(weight), block if hidden.is_cpu else len(weight))
+
+
+def fused_norms(modules: list[nn.Module]) -> Forwards:
+    """TransformerLens spells layer norm out, for hooks that the fast path has no use for."""
+    forwards: dict[nn.Module, Any] = {}
+    for module in modules:
+        inner = module._modules.get("_original_component")
+        if type(inner) is nn.LayerNorm:
+            forwards[module] = inner.forward
+        elif type(inner).__name__ in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
+            forwards[module] = partial(_rms_norm, inner)
+    return forwards
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    """In two passes over ``x``, where the original takes four."""
+    if x.dtype != torch.float32:
+        return norm(x)
+    square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
+    return (x * square.add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight)

@@ -1,0 +1,92 @@
+"""Borrow the caller's model, and give it back as it was, whatever happens in between."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from interp_icl.models.kernels import frozen_linear
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def evaluating(modules: list[nn.Module]) -> Iterator[None]:
+    """Switch off dropout and gradients."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            vars(module)["training"] = False
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True
+
+
+@contextmanager
+def replaced(forwards: Forwards) -> Iterator[None]:
+    """Stand in for the ``forward`` of some modules."""
+    own = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, previous in own.items():
+            vars(module).pop("forward", None)
+            if previous is not None:
+                vars(module)["forward"] = previous
+
+
+@contextmanager
+def hooked(hooks: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Pass the output of some hook points through functions, after any hooks of the caller's."""
+    ours = {point: partial(_call, function) for point, function in hooks.items()}
+    try:
+        for point, hook in ours.items():
+            point.register_forward_hook(hook)
+        yield
+    finally:
+        # Found by identity, not by handle: an interrupt may come before a handle has been stored.
+        for point, hook in ours.items():
+            for key in [key for key, found in point._forward_hooks.items() if found is hook]:
+                del point._forward_hooks[key]
+
+
+def _call(function: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    return function(output)
+
+
+def has_foreign_hooks(modules: list[nn.Module]) -> bool:
+    """Whether the caller has attached hooks, which expect ordinary [prompt, position] tensors."""
+    library = ("transformer_lens.model_bridge.generalized_components", "transformers.")
+    everywhere = torch.nn.modules.module
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
+        isinstance(module, HookPoint) or not str(getattr(hook, "__module__", "")).startswith(library)
+        for module in modules
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def faster_forwards(modules: list[nn.Module]) -> Forwards:
+    """Faster code for the same functions. It gives weights no gradient."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in modules:
+        layer: Any = module
+        if "forward" in vars(module):  # already wrapped, for example to offload its weights
+            continue
+        if type(module) is nn.Linear:
+            forwards[module] = lambda x, layer=layer: frozen_linear(x, layer.weight, layer.bias)
+        elif type(module) is Conv1D:
+            forwards[module] = lambda x, layer=layer: frozen_linear(x, layer.weight.T, layer.bias)
+        elif type(module) is NewGELUActivation:
+            forwards[module] = partial(F.gelu, approximate="tanh")
+    return forwards

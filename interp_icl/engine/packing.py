@@ -1,0 +1,180 @@
+"""Which tokens of a batch need computing, and attention for many variants of them at once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from interp_icl.engine.blocks import Blocks
+from interp_icl.engine.edits import Edit, Source
+from interp_icl.engine.placement import Batch
+from interp_icl.engine.plain import additive, within
+from interp_icl.prompts.core import Prompts
+
+_PACK_TOKENS = 32  # variants share one copy of the untouched keys until they have about this many tokens
+
+
+def downstream(prompts: Prompts, touched: Tensor) -> Tensor:
+    """The tokens that a change at ``touched`` can reach, through any number of layers [prompt, pos]."""
+    if prompts.mask is None:
+        return (touched.cumsum(1) > 0) & prompts.real
+    while True:
+        reached = touched | ((prompts.mask & touched[:, None]).any(2) & prompts.real)
+        if torch.equal(reached, touched):
+            return reached
+        touched = reached
+
+
+def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
+    """How many leading tokens have the same activations in all prompts, under each of the edits."""
+    prompts = batch.prompts
+    if len(prompts) == 1:
+        return 0
+    alike = prompts.real.all(0) & ~batch.union([e for e in edits if isinstance(e.value, Source)]).any(0)
+    selections = [batch.select(positions) for positions in {id(e.positions): e.positions for e in edits}.values()]
+    for tensor in (prompts.inputs, prompts.positions, *selections):
+        alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
+    if prompts.mask is None:
+        return int(alike.cumprod(0).sum())
+    alike &= (prompts.mask == prompts.mask[:1]).all(0).all(1)
+    index = torch.arange(batch.width)
+    looks_no_further = (prompts.mask[0] * index).amax(1).cummax(0).values <= index
+    return int(((index + 1) * alike.cumprod(0) * looks_no_further).max())
+
+
+class Layout:
+    """The distinct tokens of a batch, as rows: no padding, and the shared prefix only once."""
+
+    def __init__(self, batch: Batch, shared: int) -> None:
+        self.prompts, self.shared = batch.prompts, shared
+        self.distinct = self.prompts.real.clone()
+        self.distinct[1:, :shared] = False
+        self.tokens = self.distinct.flatten().nonzero()[:, 0]
+        self.row = (self.distinct.flatten().cumsum(0) - 1).view_as(self.distinct)
+        self.row[:, :shared] = self.row[0, :shared].clone()
+
+    def spread(self, mask: Tensor) -> Tensor:
+        """A token of the shared prefix that is marked in one prompt is marked in all."""
+        mask = mask.clone()
+        mask[:, : self.shared] = mask[:, : self.shared].any(0)
+        return mask
+
+    def rows(self, mask: Tensor) -> Tensor:
+        """The rows of the marked tokens, ascending."""
+        return self.row[self.spread(mask) & self.distinct]
+
+
+class Work:
+    """One layer's work for a variant: keys and values for ``changed`` tokens, outputs for ``wanted`` ones.
+
+    All other tokens keep the keys and values of the run without variants.
+    """
+
+    def __init__(self, layout: Layout, changed: Tensor, wanted: Tensor) -> None:
+        changed, wanted = layout.spread(changed), layout.spread(wanted)
+        self.rows, self.out_rows = layout.rows(changed), layout.rows(wanted)
+        self.tokens, self.out_tokens = layout.tokens[self.rows], layout.tokens[self.out_rows]
+        self.out = None if torch.equal(changed, wanted) else torch.searchsorted(self.rows, self.out_rows)
+        real, in_prefix = layout.prompts.real, torch.arange(changed.shape[1]) < layout.shared
+        parts = [(slice(0, 1), in_prefix, in_prefix), (slice(None), ~in_prefix, torch.ones_like(in_prefix))]
+        self.segments = [
+            _Segment(self, layout, *(m[who] for m in (wanted & asks, real & ~changed & seen, changed & seen)))
+            for who, asks, seen in parts
+            if (wanted[who] & asks).any()
+        ]
+
+    def narrow(self, tensor: Tensor) -> Tensor:
+        """From [variant * changed token, ...] to [variant * wanted token, ...]."""
+        if self.out is None:
+            return tensor
+        return tensor.unflatten(0, (-1, len(self.rows)))[:, self.out].flatten(0, 1)
+
+    def attend(self, blocks: Blocks, layer: int, qkv: list[Tensor], unchanged: list[Tensor]) -> Tensor:
+        """The heads' outputs [variant * wanted token, head, width]."""
+        q, k, v = self.narrow(qkv[0]), qkv[1], qkv[2]
+        variants = len(q) // len(self.out_rows)
+        z = v.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # the spare row takes what padding gives
+        for segment in self.segments:
+            kept = [_take(tensor, segment.kept_rows) for tensor in unchanged]
+            for first in range(0, variants, segment.pack):
+                pack = segment.packed(blocks, layer, min(segment.pack, variants - first))
+                queries = pack.queries + first * len(self.out_rows)
+                keys, values = (_take(tensor, pack.keys + first * len(self.rows)) for tensor in (k, v))
+                if segment.kept_rows.numel():
+                    keys, values = torch.cat([kept[0], keys], 1), torch.cat([kept[1], values], 1)
+                inputs = [tensor.transpose(1, 2) for tensor in (_take(q, queries), keys, values)]
+                mixed = blocks.attend(layer, inputs[0], inputs[1], inputs[2], pack.mask, pack.triangular)
+                places = queries.masked_fill(pack.padding, len(q)).flatten().to(z.device)
+                z.index_copy_(0, places, mixed.transpose(1, 2).flatten(0, 1))
+        return z[:-1]
+
+
+def _take(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.index_select(0, index.flatten().to(tensor.device)).view(*index.shape, *tensor.shape[1:])
+
+
+class _Pack(NamedTuple):
+    """Indices and mask for several variants laid side by side along the sequence axis."""
+
+    queries: Tensor
+    padding: Tensor
+    keys: Tensor
+    mask: Tensor
+    triangular: bool
+
+
+class _Listed(NamedTuple):
+    """The marked positions of each prompt, padded by repeating the first."""
+
+    index: Tensor
+    valid: Tensor
+
+    @classmethod
+    def of(cls, mask: Tensor) -> _Listed:
+        index = (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
+        valid = mask.gather(1, index)
+        return cls(index.where(valid, index[:, :1]), valid)
+
+
+class _Segment:
+    """Queries that are padded to one length for attention: the shared prefix, or the rest of each prompt."""
+
+    def __init__(self, work: Work, layout: Layout, queries: Tensor, kept: Tensor, changed: Tensor) -> None:
+        self.prompts = layout.prompts
+        self.queries, self.kept, self.changed = (_Listed.of(mask) for mask in (queries, kept, changed))
+        self.prompt = torch.arange(len(queries))[:, None]
+
+        def locate(listed: _Listed, among: Tensor) -> Tensor:
+            return torch.searchsorted(among, layout.row[self.prompt, listed.index]).clamp(max=len(among) - 1)
+
+        self.kept_rows = layout.row[self.prompt, self.kept.index]
+        self.query_rows, self.key_rows = locate(self.queries, work.out_rows), locate(self.changed, work.rows)
+        self.strides = len(work.out_rows), len(work.rows)
+        self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
+        self.triangular = self.prompts.mask is None and torch.equal(queries, changed) and not kept.any()
+        self._packs: dict[tuple[int | None, int], _Pack] = {}
+
+    def _sees(self, keys: _Listed, window: int | None) -> Tensor:
+        asking, asked, mask = self.queries.index[:, :, None], keys.index[:, None, :], self.prompts.mask
+        allowed = asked <= asking if mask is None else mask[self.prompt[:, :, None], asking, asked]
+        near = within(window, *(self.prompts.positions[self.prompt, x.index] for x in (self.queries, keys)))
+        return allowed & near & keys.valid[:, None]
+
+    def packed(self, blocks: Blocks, layer: int, count: int) -> _Pack:
+        """Each variant sees the unchanged keys, and its own copy of the changed ones."""
+        window = blocks.windows[layer]
+        if (window, count) not in self._packs:
+            variant = torch.arange(count)[:, None]
+            own = self._sees(self.changed, window)[:, None, :, None] & (variant == variant.T)[:, None, :, None]
+            mask = torch.cat([self._sees(self.kept, window).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2)
+            self._packs[window, count] = _Pack(
+                queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1),
+                padding=~self.queries.valid.repeat(1, count),
+                keys=(self.key_rows[:, None] + variant * self.strides[1]).flatten(1),
+                mask=additive(mask, blocks.weight),
+                triangular=self.triangular and count == 1 and window is None,
+            )
+        return self._packs[window, count]

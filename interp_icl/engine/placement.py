@@ -1,0 +1,149 @@
+"""Apply edits to, and read activations from, tensors that hold one token in each row.
+
+Both ways of running a model use this, so an edit means the same on either.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interp_icl.engine.edits import Edit, Lookup, Source, Variant
+from interp_icl.models.anatomy import PAIR_SITES, Place, hook_point, units
+from interp_icl.prompts.core import Positions, Prompts
+
+
+class Batch:
+    """Some prompts of a job. A *token* is numbered ``prompt * width + position`` within the batch."""
+
+    def __init__(self, prompts: Prompts, ids: Tensor) -> None:
+        self.ids, self.prompts = ids, prompts[ids]
+        self.width = self.prompts.roles.shape[1]
+        self._selections: dict[Any, Tensor] = {}
+
+    def select(self, positions: Positions) -> Tensor:
+        """The mask [prompt, pos] for a role, or for a mask over all of the job's prompts."""
+        if positions not in self._selections:
+            own = positions if isinstance(positions, str) else positions.cpu()[self.ids, : self.width]
+            self._selections[positions] = self.prompts.select(own)
+        return self._selections[positions]
+
+    def union(self, edits: Collection[Edit]) -> Tensor:
+        """The tokens that any of the edits touches [prompt, pos]."""
+        touched = torch.zeros_like(self.prompts.scored)
+        for positions in {id(edit.positions): edit.positions for edit in edits}.values():
+            touched |= self.select(positions)
+        return touched
+
+    def lookups(self, edits: Collection[Edit]) -> dict[Source, Lookup]:
+        """Fetch the values that these edits take from sources."""
+        users: dict[Source, list[Edit]] = defaultdict(list)
+        for edit in edits:
+            if isinstance(edit.value, Source):
+                users[edit.value].append(edit)
+        return {
+            source: source.lookup(self.prompts, self.ids, self.union(own), {edit.place for edit in own})
+            for source, own in users.items()
+        }
+
+
+@dataclass(frozen=True)
+class Reads:
+    """Activations to keep from the run without variants.
+
+    ``receive`` is called once per batch, with a tensor [selected token, head, width] for each place.
+    """
+
+    places: Sequence[Place]
+    positions: Positions
+    receive: Callable[[Batch, dict[Place, Tensor]], None]
+
+
+class Editor:
+    """Holds one batch's edits, and knows which tokens and variants are passing through the model."""
+
+    def __init__(
+        self, model: Any, batch: Batch, standing: Variant, variants: Sequence[Variant], reads: Reads | None
+    ) -> None:
+        self.model, self.batch, self.standing, self.variants, self.reads = model, batch, standing, variants, reads
+        self._edits: dict[Place, list[tuple[int | None, Edit]]] = defaultdict(list)
+        for index, edits in [(None, standing), *enumerate(variants)]:
+            for edit in edits:
+                self._edits[edit.place].append((index, edit))
+        self.all_edits = [edit for entries in self._edits.values() for _, edit in entries]
+        self._lookups = batch.lookups(self.all_edits)
+        self.read_tokens = batch.select(reads.positions).flatten().nonzero()[:, 0] if reads else torch.empty(0)
+        self._read_places = set(reads.places if reads else ())
+        self.places = self._read_places | set(self._edits)
+        self.kept: dict[Place, Tensor] = {}
+        self.fired: set[Place] = set()
+        self.focus(None, torch.empty(0))
+
+    def focus(self, variants: range | None, tokens: Tensor) -> None:
+        """Say what the rows are: ``tokens`` (ascending) once for each variant, or once with no variant."""
+        self._variants, self._tokens = variants, tokens
+
+    def hooks(self, skip: Collection[str] = ()) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+        """A function for every hook point that is edited or read."""
+        return {hook_point(self.model, p): partial(self.visit, p) for p in self.places if p[0] not in skip}
+
+    def visit(self, place: Place, tensor: Tensor) -> Tensor:
+        """Edit and read an activation. The argument is not changed."""
+        self.fired.add(place)
+        variants = self._variants
+        due = [(v, e) for v, e in self._edits.get(place, ()) if v is None or (variants and v in variants)]
+        reading = variants is None and place in self._read_places
+        if not (due or reading):
+            return tensor
+        by_token = tensor.transpose(1, 2) if place[0] in PAIR_SITES else tensor
+        rows = by_token.clone(memory_format=torch.contiguous_format) if due else by_token
+        rows = rows.reshape(len(variants or [0]), len(self._tokens), units(self.model, place), -1)
+        for index, edit in due:
+            start = 0 if index is None or variants is None else index - variants.start
+            self._apply(edit, rows if index is None else rows[start : start + 1])
+        if reading:
+            self.kept[place] = rows[0, torch.searchsorted(self._tokens, self.read_tokens)]
+        edited = rows.reshape(by_token.shape)
+        return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
+
+    def _apply(self, edit: Edit, rows: Tensor) -> None:
+        """Change ``rows`` [variant, token, head, width] in place."""
+        hit = self.batch.select(edit.positions).flatten()[self._tokens].nonzero()
+        tokens = self._tokens[hit[:, 0]]
+        heads = torch.arange(rows.shape[2]) if edit.heads is None else torch.tensor(edit.heads)
+        old = rows[:, hit, heads]
+        value = self._value(edit, tokens, heads, rows).to(old)
+        new = value if edit.operation == "set" else old + value if edit.operation == "add" else old * value
+        if edit.site in PAIR_SITES:
+            keys = self.batch.prompts.visible()
+            if edit.keys is not None:
+                keys = keys & self.batch.select(edit.keys)[:, None]
+            inside_window = old > torch.finfo(old.dtype).min / 2
+            new = torch.where(keys.flatten(0, 1)[tokens, None].to(old.device) & inside_window, new, old)
+        rows[:, hit, heads] = new
+
+    def _value(self, edit: Edit, tokens: Tensor, heads: Tensor, rows: Tensor) -> Tensor:
+        if isinstance(edit.value, Source):
+            tables, slots = self._lookups[edit.value]
+            return tables[edit.place][slots.flatten()[tokens, None], heads]
+        value = torch.as_tensor(edit.value, dtype=rows.dtype)
+        if value.shape not in ((), rows.shape[3:], rows.shape[2:]):
+            raise ValueError(
+                f"The edit '{edit}' has a value of shape {tuple(value.shape)}, "
+                f"but that site takes {tuple(rows.shape[3:])} or {tuple(rows.shape[2:])}."
+            )
+        return value[heads] if value.ndim == 2 else value
+
+    def finish(self) -> None:
+        """Hand over what was read, after making sure that the model reached every place."""
+        if silent := self.places - self.fired:
+            site, layer = min(silent)
+            raise RuntimeError(f"The hook at {site} of layer {layer} never fired on this architecture.")
+        if self.reads:
+            self.reads.receive(self.batch, self.kept)

@@ -1,0 +1,74 @@
+"""The plain way: one ordinary forward pass of the whole model for each variant."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp_icl.engine.borrowing import hooked
+from interp_icl.engine.metrics import Outputs
+from interp_icl.engine.placement import Editor
+from interp_icl.models.anatomy import hf_config, weight_like, windows
+from interp_icl.prompts.core import Prompts
+
+
+def run_plain(editor: Editor, advance: Callable[[float], None]) -> Iterator[tuple[list[int], Outputs]]:
+    """Yield the outputs with no variant, numbered -1, and then those of each variant."""
+    count = len(editor.variants)
+    for index in range(-1, count):
+        outputs = forward(editor, None if index < 0 else range(index, index + 1))
+        advance(1 / (count + 1))
+        yield [index], outputs
+
+
+def forward(editor: Editor, variant: range | None) -> Outputs:
+    """Run the batch, unembedding only the positions at which some prompt is scored."""
+    model, prompts = editor.model, editor.batch.prompts
+    weight = weight_like(model)
+    columns = prompts.scored.any(0).nonzero()[:, 0]
+    editor.focus(variant, torch.arange(prompts.roles.numel()))
+    with hooked(editor.hooks()):
+        result = model.original_model(
+            **model_inputs(prompts.inputs, prompts.positions, weight),
+            attention_mask=_mask(model, prompts, weight),
+            logits_to_keep=columns.to(weight.device),
+            use_cache=False,
+        )
+    logits = getattr(result, "logits", result)
+    if logits.shape[1] != len(columns):  # some architectures ignore logits_to_keep
+        logits = logits[:, columns]
+    return Outputs.of(logits[prompts.scored[:, columns]][None])
+
+
+def model_inputs(inputs: Tensor, positions: Tensor, weight: Tensor) -> dict[str, Any]:
+    """The keyword arguments that give tokens or vectors to a model."""
+    given = {"inputs_embeds": inputs.to(weight)} if inputs.is_floating_point() else {"input_ids": inputs}
+    arguments = {name: t.to(weight.device) for name, t in (given | {"position_ids": positions}).items()}
+    return arguments | {"output_attentions": False}
+
+
+def within(window: int | None, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """Which keys lie inside a sliding window [..., query, key]."""
+    if window is None:
+        return torch.ones((), dtype=torch.bool)
+    return (query_positions[..., :, None] - key_positions[..., None, :]).abs() < window
+
+
+def additive(mask: Tensor, weight: Tensor) -> Tensor:
+    """The only form of 4D mask that every architecture honours [prompt, 1, query, key]."""
+    zeros = weight.new_zeros(mask.shape)
+    return zeros.masked_fill_(~mask.to(weight.device), torch.finfo(weight.dtype).min)[:, None]
+
+
+def _mask(model: Any, prompts: Prompts, weight: Tensor) -> Any:
+    if prompts.mask is None:
+        # Padding is on the right, so causality hides it. Without any mask, Hugging Face would take
+        # repeated position ids for the start of a new sequence.
+        return torch.ones_like(prompts.roles, dtype=torch.long, device=weight.device)
+    # A 4D mask replaces the model's own, sliding window included.
+    limits, visible = windows(model), prompts.visible()
+    masks = {w: additive(visible & within(w, prompts.positions, prompts.positions), weight) for w in set(limits)}
+    if len(masks) == 1:
+        return masks[limits[0]]
+    return {kind: masks[limit] for kind, limit in zip(hf_config(model).layer_types, limits, strict=True)}

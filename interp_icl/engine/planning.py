@@ -1,0 +1,125 @@
+"""Cut a job into pieces that fit a memory budget."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import whole_number
+from interp_icl.engine.edits import Source, Variant
+from interp_icl.engine.packing import downstream
+from interp_icl.engine.placement import Batch, Reads
+from interp_icl.models.anatomy import PAIR_SITES, weight_like
+from interp_icl.prompts.core import Prompts
+
+_CACHE_BYTES = 12 * 2**20  # the widest tensor of a chunk; a CPU slows down when it leaves the cache
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run. Every analysis takes these as keywords. They change results by float noise at most.
+
+    Attributes:
+        memory_gb: The working memory to plan for, above the weights. One prompt always runs whole.
+        batch_size: The most prompts to run at once.
+        fast: False runs one ordinary forward pass for each variant.
+        progress: Show a progress bar on stderr when a job takes more than two seconds.
+    """
+
+    memory_gb: float = 1.0
+    batch_size: int | None = None
+    fast: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.memory_gb < float("inf"):
+            raise ValueError(f"memory_gb must be a positive number, not {self.memory_gb}.")
+        if self.batch_size is not None:
+            whole_number("batch_size", self.batch_size, 1)
+
+
+class Planner:
+    """Estimates memory from the model's shapes."""
+
+    def __init__(self, model: Any, options: Options) -> None:
+        cfg, weight = model.cfg, weight_like(model)
+        self.cfg, self.options = cfg, options
+        self.item = max(4, weight.element_size())
+        self.budget = options.memory_gb * 1e9
+        self.width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
+        widest = max(cfg.d_mlp or 0, 4 * self.width)
+        self.token_bytes = self.item * (12 * self.width + 4 * widest)  # inside one block
+        self.output_bytes = 4 * self.item * max(1, cfg.d_vocab)
+        affordable = max(1, int(self.budget / 8 / self.token_bytes))
+        cached = max(512, _CACHE_BYTES // (self.item * widest))
+        self.chunk_rows = min(affordable, cached) if weight.is_cpu else affordable
+        self.output_rows = max(1, min(self.chunk_rows, int(self.budget / 2 / self.output_bytes)))
+
+    def fast(
+        self, prompts: Prompts, standing: Variant, variants: Sequence[Variant], reads: Reads | None
+    ) -> Iterator[tuple[Tensor, range]]:
+        """Batches of prompts, each with a range of variants."""
+        whole, edits = Batch(prompts, torch.arange(len(prompts))), [e for v in variants for e in v]
+        looked_up = [edit for edit in (*standing, *edits) if isinstance(edit.value, Source)]
+        group, prefix = _prefix_groups(whole.prompts, whole.union(looked_up))
+        own = whole.prompts.real & ~prefix
+        changed = downstream(whole.prompts, whole.union(edits)) | whole.prompts.scored
+        rows, lengths = own.sum(1), prompts.lengths
+        tail = (changed & own).sum(1) * bool(variants)
+        kept = whole.union(looked_up).sum(1) * len({edit.place for edit in looked_up})
+        if reads:
+            kept += whole.select(reads.positions).sum(1) * len(reads.places)
+        attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * rows.clamp(min=32))
+        memory = rows * self.token_bytes + self.item * (attention + self.width * (2 * kept + tail * len(variants)))
+        limits = [
+            (memory, self.budget / 2),
+            (rows, 2 * self.chunk_rows),
+            (tail, self.chunk_rows),
+            (prompts.scored.sum(1), self.output_rows),
+        ]
+        for ids in self._batches(lengths, group, limits):
+            state = int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
+            step = max(1, int(self.budget / 2 / state))
+            for start in range(0, max(1, len(variants)), step):
+                yield ids, range(start, min(start + step, len(variants)))
+
+    def plain(self, prompts: Prompts, layers_kept: int, reads: Reads | None) -> Iterator[Tensor]:
+        """Batches for ordinary passes that hold the insides of ``layers_kept`` blocks at once."""
+        lengths = prompts.lengths
+        pairs = self.item * self.cfg.n_heads * lengths**2
+        memory = layers_kept * (lengths * self.token_bytes + 4 * pairs) + lengths * self.item * self.width * self.cfg.n_layers
+        for site, _ in reads.places if reads else ():
+            memory += pairs if site in PAIR_SITES else lengths * self.item * self.width
+        # Every prompt is unembedded at each position where any prompt of its batch is scored.
+        memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes
+        limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
+        return self._batches(lengths, torch.zeros_like(lengths), limits)
+
+    def _batches(self, lengths: Tensor, group: Tensor, limits: list[tuple[Tensor, float]]) -> Iterator[Tensor]:
+        """Runs of similar length within one group, as even as the limits on their summed costs allow."""
+        limits = [*limits, (torch.ones_like(lengths), self.options.batch_size or len(lengths))]
+        order = (group * (lengths.max() + 1) + lengths).argsort(stable=True)
+        share = torch.stack([cost.double() / limit for cost, limit in limits]).amax(0)
+        for members in order.split(group[order].unique_consecutive(return_counts=True)[1].tolist()):
+            while len(members):
+                fits = max(1, int((share[members].cumsum(0) <= 1 + 1e-9).sum()))
+                size = -(-len(members) // -(-len(members) // fits))
+                yield members[:size]
+                members = members[size:]
+
+
+def _prefix_groups(prompts: Prompts, unsharable: Tensor) -> tuple[Tensor, Tensor]:
+    """Group the prompts that agree up to their query, and mark the tokens that a group computes once.
+
+    This only guides batching; what a batch really shares is checked exactly when it runs.
+    """
+    prefix = prompts.real & ((prompts.select("query") | unsharable).cumsum(1) == 0)
+    if prompts.mask is not None:
+        prefix &= ~(prompts.mask & ~prefix[:, None] & prefix[:, :, None]).any(2).any(1, keepdim=True)
+    inputs = prompts.inputs.reshape(*prefix.shape, -1)
+    weights = torch.rand(inputs.shape[1:], generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    _, group, size = ((inputs * weights).sum(2) * prefix).sum(1).unique(return_inverse=True, return_counts=True)
+    grouped = size[group] >= 4
+    return (group + 1) * grouped, prefix & grouped[:, None]

@@ -1,0 +1,65 @@
+"""Values taken from reference prompts, for mean ablation, resampling and patching."""
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from interp_icl.engine.edits import Lookup, Source
+from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import Place
+from interp_icl.prompts.alignment import KINDS, kinds, matching_kinds, matching_tokens
+from interp_icl.prompts.core import Prompts
+
+
+class RoleMeans(Source):
+    """Each activation's mean over all reference tokens of the same role."""
+
+    def __init__(self, engine: Engine, reference: Prompts, places: Sequence[Place], needed: Tensor) -> None:
+        """``needed`` lists the kinds of token whose means will be asked for."""
+        kind = kinds(reference)
+        wanted = (torch.isin(kind, needed) | reference.select("last")) & reference.real
+        counts = kind[wanted].bincount(minlength=KINDS)
+        sums: dict[Place, Tensor] = {}
+
+        def add(batch: Batch, found: dict[Place, Tensor]) -> None:
+            own = kinds(batch.prompts)[batch.select(wanted)]
+            for place, rows in found.items():
+                total = sums.setdefault(place, torch.zeros(KINDS, *rows.shape[1:], dtype=torch.float64))
+                total.index_add_(0, own, rows.cpu().double())
+
+        engine.read(reference, Reads(places, wanted, add))
+        self.available = counts[None] > 0
+        self.tables = {place: total / counts.clamp(min=1)[:, None, None] for place, total in sums.items()}
+
+    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        return Lookup(self.tables, matching_kinds(batch, self.available, needed))
+
+
+class Donors(Source):
+    """The activations of one reference prompt: prompt ``i`` takes them from ``reference[i % len]``."""
+
+    def __init__(self, engine: Engine, reference: Prompts) -> None:
+        self.engine, self.reference = copy.copy(engine), reference
+        self.engine.options = replace(engine.options, progress=False)
+
+    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        donors = self.reference[ids % len(self.reference)]
+        match = matching_tokens(batch, donors, needed)
+        wanted = torch.zeros_like(donors.scored)
+        wanted[needed.nonzero()[:, 0], match[needed]] = True
+        slots = (wanted.flatten().cumsum(0) - 1).view_as(wanted)
+        tables: dict[Place, Tensor] = {}
+
+        def store(part: Batch, found: dict[Place, Tensor]) -> None:
+            own = slots[part.ids, : part.width][part.select(wanted)]
+            for place, rows in found.items():
+                if place not in tables:
+                    tables[place] = rows.new_empty(int(wanted.sum()), *rows.shape[1:])
+                tables[place][own] = rows
+
+        self.engine.read(donors, Reads(list(places), wanted, store))
+        return Lookup(tables, slots.gather(1, match))

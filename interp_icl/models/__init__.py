@@ -1,0 +1,1 @@
+"""Loading models, and what the engine needs to know about them."""

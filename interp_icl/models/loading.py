@@ -1,0 +1,85 @@
+"""Open a model as a ``TransformerBridge``."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformer_lens import TransformerBridge
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from interp_icl.checks import one_of
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
+
+
+def load_model(
+    source: Any,
+    *,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+) -> TransformerBridge:
+    """Open a decoder-only model, in evaluation mode.
+
+    Args:
+        source: A Hugging Face hub id, a local folder, or a loaded Hugging Face model. Bridging rewrites
+            a model, so a loaded one is copied first; the copy shares its weights where it can.
+        dtype: float32 by default, whatever the checkpoint holds. A loaded model keeps its own.
+        revision: A hub branch, tag or commit.
+        tokenizer: Replaces the tokenizer that is stored with the model.
+    """
+    if isinstance(dtype, str):
+        one_of("dtype", dtype, _DTYPES)
+        dtype = _DTYPES[dtype]
+    options = {"device": usable_device(device), "dtype": dtype, "tokenizer": copy.deepcopy(tokenizer)}
+    if isinstance(source, TransformerBridge):
+        raise ValueError("That model is already a TransformerBridge. Pass it to any analysis as it is.")
+    if isinstance(source, torch.nn.Module):
+        config: Any = source.config
+        name = config.name_or_path
+        require_decoder(config)
+        if not name and tokenizer is None:
+            raise ValueError("That model was not loaded from a hub or a folder, so pass its tokenizer= too.")
+        # New parameter objects over the same storage: a cast or a move then leaves the caller's alone.
+        shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in source.parameters()}
+        options["hf_model"] = copy.deepcopy(source, shared)
+    else:
+        name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else str(source)
+        require_decoder(_config(name, revision))
+    with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
+        model = TransformerBridge.boot_transformers(name, revision=revision, **options)
+    model.cfg.revision = revision
+    return model.eval()
+
+
+def usable_device(device: str | torch.device) -> torch.device:
+    """The device, if this machine has it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
+
+
+def _config(name: str, revision: str | None) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        at = f" at revision {revision!r}" if revision else ""
+        raise ValueError(
+            f"Cannot load the model {name!r}{at}. Give a Hugging Face id such as 'openai-community/gpt2' "
+            f"or a model folder, and check the spelling and your access. ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def require_decoder(config: Any) -> None:
+    """Refuse models that do not predict the next token."""
+    kind = config.model_type
+    encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if encoder or getattr(config, "is_encoder_decoder", False):
+        raise ValueError(
+            f"{config.name_or_path or 'The model'} is an encoder or encoder-decoder model ({kind}). "
+            "In-context analyses need a decoder-only model that predicts the next token, such as GPT-2."
+        )

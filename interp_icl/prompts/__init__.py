@@ -1,0 +1,1 @@
+"""Model inputs that know their own structure: roles, targets, masks and positions."""

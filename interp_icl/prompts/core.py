@@ -1,0 +1,220 @@
+"""The one input type of every analysis."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import one_of
+
+MAX_PROMPTS = 100_000
+
+
+class Role(IntEnum):
+    """What a token is. The roles from ``QUERY_TEMPLATE`` on make up the query."""
+
+    PAD = 0
+    BOS = 1
+    TEXT = 2  # an instruction, a chat preamble or free text
+    TEMPLATE = 3
+    INPUT = 4
+    LABEL = 5
+    QUERY_TEMPLATE = 6
+    QUERY_INPUT = 7
+    ANSWER = 8  # answer tokens fed back in, to score the ones that follow
+
+
+POSITIONS = ("all", "last", "query", "inputs", "labels")
+
+Positions = str | Tensor
+"""A name from ``POSITIONS``, or a boolean mask [prompt, pos]."""
+
+
+class Origin(Protocol):
+    """What prompts were made from. It shows them, and makes them again with a change."""
+
+    def subset(self, index: list[int]) -> Origin: ...
+
+    def token_names(self, prompts: Prompts, index: int) -> list[str]: ...
+
+    def target_names(self, prompts: Prompts, index: int) -> list[str]: ...
+
+    def control(self, kind: str, seed: int) -> Prompts: ...
+
+    def choices(self) -> Choices: ...
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The given answers, for the metrics that compare among them."""
+
+    correct: Tensor  # [prompt]: which choice is right
+    tokens: Tensor | None  # [prompt, choice], if every choice is one token
+    prompts: Sequence[Prompts]  # otherwise: the prompts with each choice as their answer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prompts:
+    """A batch of right-padded model inputs that know their own structure.
+
+    Attributes:
+        inputs: Token ids [prompt, pos], or vectors [prompt, pos, dim].
+        roles: The ``Role`` of each token [prompt, pos].
+        demos: The demonstration that each token belongs to, or -1 [prompt, pos].
+        last: The index of the last token before the answer [prompt].
+        scored: Where the model's output is compared with a target [prompt, pos].
+        targets: The right output at each scored position [prompt, pos].
+        positions: Position ids [prompt, pos].
+        mask: True where a token may attend to another [prompt, query pos, key pos]; None is causal.
+        queries: Equal for prompts that ask the same question [prompt]. Held-out splits respect it.
+        settings: How the prompts were made. Results record it.
+    """
+
+    inputs: Tensor
+    roles: Tensor
+    demos: Tensor
+    last: Tensor
+    scored: Tensor
+    targets: Tensor
+    positions: Tensor
+    queries: Tensor
+    origin: Origin
+    mask: Tensor | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Prompts:
+        """Some of the prompts, without padding that none of them needs."""
+        ids = torch.arange(len(self))[list(index) if isinstance(index, Sequence) else index].reshape(-1)
+        if not len(ids):
+            raise ValueError("That selection holds no prompts.")
+        width = int((self.roles[ids] != Role.PAD).sum(1).max())
+        return replace(
+            self,
+            inputs=self.inputs[ids, :width],
+            roles=self.roles[ids, :width],
+            demos=self.demos[ids, :width],
+            last=self.last[ids],
+            scored=self.scored[ids, :width],
+            targets=self.targets[ids, :width],
+            positions=self.positions[ids, :width],
+            queries=self.queries[ids],
+            origin=self.origin.subset(ids.tolist()),
+            mask=None if self.mask is None else self.mask[ids, :width, :width],
+        )
+
+    @property
+    def real(self) -> Tensor:
+        """True except at padding [prompt, pos]."""
+        return self.roles != Role.PAD
+
+    @property
+    def lengths(self) -> Tensor:
+        """The number of tokens that the model gets [prompt]."""
+        return self.real.sum(1)
+
+    @property
+    def shots(self) -> Tensor:
+        """The number of demonstrations [prompt]."""
+        return self.demos.amax(1).long() + 1
+
+    def select(self, positions: Positions) -> Tensor:
+        """The tokens that ``positions`` stands for, as a mask [prompt, pos]."""
+        if isinstance(positions, Tensor):
+            if positions.dtype != torch.bool or positions.shape != self.roles.shape:
+                raise ValueError(
+                    f"A position mask must be boolean with shape {tuple(self.roles.shape)} "
+                    f"(prompt, position), not {positions.dtype} with shape {tuple(positions.shape)}."
+                )
+            return positions.cpu() & self.real
+        one_of("positions", positions, POSITIONS)
+        if positions == "last":
+            return torch.arange(self.roles.shape[1]) == self.last[:, None]
+        if positions == "query":
+            return self.roles >= Role.QUERY_TEMPLATE
+        if positions == "all":
+            return self.real
+        return self.roles == (Role.INPUT if positions == "inputs" else Role.LABEL)
+
+    def visible(self) -> Tensor:
+        """The attention mask in full, with padding hidden [prompt, query pos, key pos]."""
+        width = self.roles.shape[1]
+        mask = torch.ones(width, width, dtype=torch.bool).tril() if self.mask is None else self.mask
+        return mask & self.real[:, None, :]
+
+    def shuffled(self, seed: int = 0) -> Prompts:
+        """The same prompts with each demonstration's label moved to another demonstration."""
+        return self._control("shuffled labels", seed)
+
+    def random_labels(self, seed: int = 0) -> Prompts:
+        """The same prompts with labels that have nothing to do with the task."""
+        return self._control("random labels", seed)
+
+    def zero_shot(self) -> Prompts:
+        """The same queries with no demonstrations."""
+        return self._control("zero-shot", 0)
+
+    def _control(self, kind: str, seed: int) -> Prompts:
+        self.require_own_layout(f"The {kind} version")
+        changed = self.origin.control(kind, seed)
+        return replace(changed, settings=self.settings | changed.settings | {"control": kind})
+
+    def require_own_layout(self, what: str) -> None:
+        """Refuse to rebuild prompts that a scheme has changed, since the change would be lost."""
+        if "scheme" in self.settings:
+            raise ValueError(
+                f"{what} cannot be made from prompts that are already under the scheme "
+                f"{self.settings['scheme']!r}. Pass the original prompts, with scheme= on the call."
+            )
+
+    def token_names(self, index: int = 0) -> list[str]:
+        """The tokens of one prompt as text, exactly those that the model gets."""
+        return self.origin.token_names(self, index)
+
+    def describe(self) -> dict[str, Any]:
+        """The settings, with a digest that tells whether two results used the same prompts."""
+        digest = hashlib.sha256()
+        for tensor in (self.inputs[self.real], self.lengths, self.targets[self.scored]):
+            digest.update(tensor.contiguous().view(torch.uint8).numpy())
+        shots = sorted(set(self.shots.tolist()))
+        return self.settings | {
+            "n": len(self),
+            "shots": shots[0] if len(shots) == 1 else shots,
+            "digest": digest.hexdigest()[:16],
+        }
+
+    def __repr__(self) -> str:
+        shown = min(len(self), 2)
+        lines = [f"{len(self)} prompts of up to {self.roles.shape[1]} tokens"]
+        for index in range(shown):
+            tokens, targets = (
+                "|".join(repr(name)[1:-1] for name in names)
+                for names in (self.token_names(index), self.origin.target_names(self, index))
+            )
+            lines += [f"[{index}] {tokens}", f"    scored: {targets}"]
+        if shown < len(self):
+            lines.append(f"... print(prompts[i]) shows any of the other {len(self) - shown}")
+        return "\n".join(lines)
+
+
+def equality_ids(keys: Sequence[Any]) -> Tensor:
+    """Number the distinct keys in order of appearance."""
+    seen: dict[Any, int] = {}
+    return torch.tensor([seen.setdefault(key, len(seen)) for key in keys])
+
+
+def check_context(length: int, limit: int, what: str = "A prompt") -> None:
+    """Refuse an input that the model would have to cut."""
+    if length > limit:
+        raise ValueError(
+            f"{what} has {length} tokens, but the model's context holds {limit}. "
+            "Nothing is truncated: use fewer shots or shorter text."
+        )

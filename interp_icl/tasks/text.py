@@ -1,0 +1,149 @@
+"""A task given as input-output pairs of text."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from interp_icl.checks import whole_number
+from interp_icl.prompts.core import MAX_PROMPTS, Prompts
+from interp_icl.prompts.templates import DEFAULT_TEMPLATE
+from interp_icl.prompts.text import Item, Pair, as_pair, text_prompts
+from interp_icl.tasks.builtin import builtin_pairs
+from interp_icl.tasks.pair_files import read_pairs
+
+DEFAULT_PROMPTS = 64
+
+
+class TextTask:
+    """Input-output pairs, from which prompts are drawn.
+
+    Attributes:
+        pairs: ``[(input, output), ...]``.
+        name: Recorded in results.
+        source: Where the pairs came from, also recorded.
+    """
+
+    def __init__(self, pairs: Iterable[Pair] | dict[str, str], name: str = "pairs", source: str = "") -> None:
+        if isinstance(pairs, str | Path):
+            raise ValueError("TextTask takes pairs. Use TextTask.from_file(path) or TextTask.builtin(name).")
+        listed = pairs.items() if isinstance(pairs, dict) else pairs
+        self.pairs = [as_pair(pair, f"Pair {index}") for index, pair in enumerate(listed)]
+        self.name, self.source = name, source
+        if not self.pairs:
+            raise ValueError("A task needs at least one pair.")
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | Path,
+        *,
+        columns: Sequence[str] | None = None,
+        header: bool = True,
+        sheet: str | None = None,
+    ) -> TextTask:
+        """Read pairs from CSV, TSV, JSON, JSON Lines or xlsx.
+
+        Args:
+            columns: The input and output columns. By default those named ``input`` and ``output`` in
+                any letter case, else the file's only two.
+            header: False if a two-column table starts with a pair and has no column names.
+            sheet: The sheet of a workbook in which several hold pairs.
+        """
+        pairs, names = read_pairs(Path(path), columns, header, sheet)
+        return cls(pairs, Path(path).stem, f"{Path(path).name}, columns {names[0]!r} and {names[1]!r}")
+
+    @classmethod
+    def builtin(cls, name: str) -> TextTask:
+        """A task that ships with the package. An unknown name gets the list."""
+        pairs, source = builtin_pairs(name)
+        return cls(pairs, name, source)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __repr__(self) -> str:
+        source = f" ({self.source})" if self.source else ""
+        return f"TextTask {self.name!r}{source}: {len(self)} pairs, such as {self.pairs[0]}"
+
+    def prompts(
+        self,
+        model: Any,
+        n: int | None = None,
+        shots: int = 10,
+        seed: int = 0,
+        *,
+        shared: bool = False,
+        template: str = DEFAULT_TEMPLATE,
+        instruction: str | None = None,
+        chat: bool = False,
+        bos: bool = True,
+        choices: Sequence[str] | None = None,
+    ) -> Prompts:
+        """Draw prompts. No demonstration has the query as its input, or is the query's pair reversed.
+
+        Args:
+            n: The number of prompts; 64 by default. Every pair is asked once before any is asked again.
+            shots: Demonstrations in each prompt.
+            shared: Use the same demonstrations for all prompts. That is much faster, but intervals
+                are then conditional on that one draw.
+            template, instruction, chat, bos, choices: As for ``text_prompts``.
+        """
+        count = DEFAULT_PROMPTS if n is None else whole_number("n", n, 1, MAX_PROMPTS)
+        shots = whole_number("shots", shots, 0)
+        pairs = list(dict.fromkeys(self.pairs))
+        if len(pairs) <= shots:
+            raise ValueError(
+                f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "
+                f"and {self.name!r} has {len(pairs)}."
+            )
+        rng = random.Random(whole_number("seed", seed, 0))
+        options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
+        options["choices"] = [output for _, output in pairs] if choices is None else choices
+        # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
+        text_prompts(model, _draw_each(pairs, 1, shots, random.Random(seed)), **options)
+        if shared or shots == 0:
+            items = _draw_shared(pairs, shots, rng)
+            if n is not None and len(items) < n:
+                raise ValueError(
+                    f"Too few pairs: with {shots} demonstrations shared by all prompts, {self.name!r} "
+                    f"gives {len(items)} different prompts, not n={n}."
+                )
+        else:
+            items = _draw_each(pairs, count, shots, rng)
+        prompts = text_prompts(model, items[:count], **options)
+        about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
+        return replace(prompts, settings=about | prompts.settings)
+
+
+def _gives_away(demonstration: Pair, query: Pair) -> bool:
+    return demonstration[0] == query[0] or demonstration == query[::-1]
+
+
+def _draw_shared(pairs: list[Pair], shots: int, rng: random.Random) -> list[Item]:
+    order = rng.sample(pairs, len(pairs))
+    demonstrations = tuple(order[:shots])
+    queries = [q for q in order[shots:] if not any(_gives_away(d, q) for d in demonstrations)]
+    if not queries:
+        raise ValueError("Too few pairs: every remaining query is given away by a demonstration.")
+    return [Item(demonstrations, *query) for query in queries]
+
+
+def _draw_each(pairs: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
+    repeats = Counter(x for x, _ in pairs)
+    items: list[Item] = []
+    while len(items) < n:
+        for query in rng.sample(pairs, len(pairs))[: n - len(items)]:
+            drawn = rng.sample(pairs, min(len(pairs), shots + repeats[query[0]] + 1))
+            usable = [pair for pair in drawn if not _gives_away(pair, query)]
+            if len(usable) < shots:
+                raise ValueError(
+                    f"Too few pairs: only {len(usable)} can be shown without giving away the query "
+                    f"{query[0]!r}, and {shots} shots were asked for."
+                )
+            items.append(Item(tuple(usable[:shots]), *query))
+    return items
