@@ -108,7 +108,9 @@ class Blocks:
         block = self.blocks[layer]
         attention = block.attn
         args, kwargs = self.arguments(layer, rows)
-        with replaced({attention: lambda *_, **__: (attention.hook_out(attention.o(z.flatten(1)[None])), None)}):
+        with replaced(
+            {attention: lambda *_, **__: (attention.hook_out(attention.o(z.flatten(1)[None])), None)}
+        ):
             output = block(hidden[None], *args, **kwargs)
         hidden = output[0] if isinstance(output, tuple) else output
         return hidden[0]

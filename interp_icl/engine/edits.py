@@ -74,7 +74,9 @@ class Edit:
         if not is_live(model, self.place):
             raise ValueError(f"TransformerLens ignores edits of {self.site} on {model.cfg.architecture}.")
         for head in self.heads or ():
-            whole_number(f"A head at {self.site} of layer {self.layer}", head, 0, units(model, self.place) - 1)
+            whole_number(
+                f"A head at {self.site} of layer {self.layer}", head, 0, units(model, self.place) - 1
+            )
 
     def __str__(self) -> str:
         heads = "" if self.heads is None else f", heads {list(self.heads)}"

@@ -7,6 +7,7 @@ one layer's keys and values exist at a time.
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,8 @@ from interp_icl.engine.blocks import Blocks
 from interp_icl.engine.borrowing import hooked
 from interp_icl.engine.edits import Variant
 from interp_icl.engine.metrics import Outputs
-from interp_icl.engine.placement import Editor
 from interp_icl.engine.packing import Layout, Work, downstream, shared_prefix
+from interp_icl.engine.placement import Editor
 
 
 def entry(variant: Variant) -> tuple[int, bool]:
@@ -68,12 +69,14 @@ def run_fast(
     def chunks(start: int, stop: int, rows: int, limit: int) -> list[range]:
         count = -(-(stop - start) // max(1, limit // rows))
         edges = [start + (stop - start) * index // max(1, count) for index in range(count + 1)]
-        return [range(a, b) for a, b in zip(edges, edges[1:], strict=False)]
+        return [range(a, b) for a, b in pairwise(edges)]
 
     entries = [entry(variant) for variant in variants]
     hidden = blocks.embedded
     states = hidden.new_empty(len(variants), len(variant_work[0].rows), hidden.shape[1])
-    cost = [len(hidden) + states.shape[1] * bisect_left(entries, (layer + 1, False)) for layer in range(depth)]
+    cost = [
+        len(hidden) + states.shape[1] * bisect_left(entries, (layer + 1, False)) for layer in range(depth)
+    ]
     with hooked(editor.hooks(skip=["resid_pre"])):
         for layer in range(depth):
             base, work = base_work[layer == depth - 1], variant_work[layer == depth - 1]
@@ -91,8 +94,12 @@ def run_fast(
                 if full:
                     state = states[full.start : full.stop].flatten(0, 1)
                     mine = attend(work, layer, state, full, intact.keys_and_values)
-                    inputs, z = (torch.cat(p) if len(fresh) else p[0] for p in ((mine.hidden, inputs), (mine.z, z)))
-                states[who.start : who.stop, :size] = finish(work, layer, inputs, z, who).unflatten(0, (-1, size))
+                    inputs, z = (
+                        torch.cat(p) if len(fresh) else p[0] for p in ((mine.hidden, inputs), (mine.z, z))
+                    )
+                states[who.start : who.stop, :size] = finish(work, layer, inputs, z, who).unflatten(
+                    0, (-1, size)
+                )
             advance(cost[layer] / sum(cost))
     if not score:
         editor.places = {place for place in editor.places if place[1] < depth}

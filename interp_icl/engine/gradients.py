@@ -59,7 +59,9 @@ def gradients(
                 totals, taps = values.reshape(len(ids), -1).sum(0).unbind(), list(editor.taps.values())
                 found = [torch.autograd.grad(t, taps, retain_graph=t is not totals[-1]) for t in totals]
             activations = {place: tap.detach() for place, tap in editor.taps.items()}
-            receive(batch, values.detach(), activations, [dict(zip(editor.taps, g, strict=True)) for g in found])
+            receive(
+                batch, values.detach(), activations, [dict(zip(editor.taps, g, strict=True)) for g in found]
+            )
             advance(len(ids))
 
 
@@ -70,7 +72,9 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
     """
     model, parts = engine.model, []
 
-    def receive(batch: Batch, values: Tensor, seen: dict[Place, Tensor], grads: list[dict[Place, Tensor]]) -> None:
+    def receive(
+        batch: Batch, values: Tensor, seen: dict[Place, Tensor], grads: list[dict[Place, Tensor]]
+    ) -> None:
         editor = Editor(model, batch, [], [edits], None)
         editor.focus(range(1), torch.arange(batch.prompts.roles.numel()))
         rows = [values[None]]

@@ -120,8 +120,17 @@ def metric_name(metric: MetricLike, prompts: Prompts) -> str:
         return "squared_error" if numbers else "logprob"
     if callable(metric):
         return f"{getattr(metric, '__name__', 'metric')}()"
-    one_of("metric for these prompts:", metric, [*_FOR_NUMBERS] if numbers else [*_FOR_TOKENS, *_AMONG_CHOICES])
+    one_of(
+        "metric for these prompts:", metric, [*_FOR_NUMBERS] if numbers else [*_FOR_TOKENS, *_AMONG_CHOICES]
+    )
     return metric
+
+
+def headline(prompts: Prompts) -> tuple[list[str], Metric]:
+    """The names of the usual metrics for these prompts, and a metric that gives them all from one run."""
+    names = ["squared_error"] if prompts.targets.is_floating_point() else ["logprob", "accuracy"]
+    parts = [(_FOR_TOKENS | _FOR_NUMBERS)[name].compute for name in names]
+    return names, Metric("headline", lambda *args: torch.stack([part(*args) for part in parts], -1))
 
 
 def measure(run: Callable[[Prompts, Metric], Tensor], prompts: Prompts, metric: MetricLike) -> Tensor:
@@ -131,7 +140,6 @@ def measure(run: Callable[[Prompts, Metric], Tensor], prompts: Prompts, metric: 
         return run(prompts, Metric(name, _per_prompt(metric)))
     if name not in _AMONG_CHOICES:
         return run(prompts, (_FOR_TOKENS | _FOR_NUMBERS)[name])
-    prompts.require_own_layout(f"The other answers that {name} compares")
     choices = prompts.origin.choices()
     smooth = name == "logit_diff"
     if (tokens := choices.tokens) is not None:
@@ -142,7 +150,7 @@ def measure(run: Callable[[Prompts, Metric], Tensor], prompts: Prompts, metric: 
         scores = run(prompts, Metric(name, logits, smooth))
     else:  # whole answers, since first tokens cannot tell "New York" from "New Delhi"
         whole_answer = replace(_FOR_TOKENS["logprob"], name=name, smooth=smooth)
-        scores = torch.stack([run(version, whole_answer) for version in choices.prompts], -1)
+        scores = torch.stack([run(prompts.arrange(version), whole_answer) for version in choices.prompts], -1)
     right = torch.nn.functional.one_hot(choices.correct, scores.shape[-1]).bool()
     margin = scores[:, right] - scores.masked_fill(right, -torch.inf).amax(-1)
     return margin if name == "logit_diff" else (margin > 0).to(margin)
@@ -157,7 +165,9 @@ def _per_prompt(function: Callable[[Tensor, Tensor], Tensor | float]) -> Callabl
             for own, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
         ]
         if any(value.ndim for value in values):
-            raise ValueError("A metric function gets one prompt's outputs and targets, and returns one number.")
+            raise ValueError(
+                "A metric function gets one prompt's outputs and targets, and returns one number."
+            )
         return torch.stack(values).view(len(whole), len(counts))
 
     return compute

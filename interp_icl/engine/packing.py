@@ -34,7 +34,9 @@ def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
     if len(prompts) == 1:
         return 0
     alike = prompts.real.all(0) & ~batch.union([e for e in edits if isinstance(e.value, Source)]).any(0)
-    selections = [batch.select(positions) for positions in {id(e.positions): e.positions for e in edits}.values()]
+    selections = [
+        batch.select(positions) for positions in {id(e.positions): e.positions for e in edits}.values()
+    ]
     for tensor in (prompts.inputs, prompts.positions, *selections):
         alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
     if prompts.mask is None:
@@ -129,7 +131,7 @@ class _Pack(NamedTuple):
 class _Listed(NamedTuple):
     """The marked positions of each prompt, padded by repeating the first."""
 
-    index: Tensor
+    at: Tensor
     valid: Tensor
 
     @classmethod
@@ -148,9 +150,9 @@ class _Segment:
         self.prompt = torch.arange(len(queries))[:, None]
 
         def locate(listed: _Listed, among: Tensor) -> Tensor:
-            return torch.searchsorted(among, layout.row[self.prompt, listed.index]).clamp(max=len(among) - 1)
+            return torch.searchsorted(among, layout.row[self.prompt, listed.at]).clamp(max=len(among) - 1)
 
-        self.kept_rows = layout.row[self.prompt, self.kept.index]
+        self.kept_rows = layout.row[self.prompt, self.kept.at]
         self.query_rows, self.key_rows = locate(self.queries, work.out_rows), locate(self.changed, work.rows)
         self.strides = len(work.out_rows), len(work.rows)
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
@@ -158,9 +160,9 @@ class _Segment:
         self._packs: dict[tuple[int | None, int], _Pack] = {}
 
     def _sees(self, keys: _Listed, window: int | None) -> Tensor:
-        asking, asked, mask = self.queries.index[:, :, None], keys.index[:, None, :], self.prompts.mask
+        asking, asked, mask = self.queries.at[:, :, None], keys.at[:, None, :], self.prompts.mask
         allowed = asked <= asking if mask is None else mask[self.prompt[:, :, None], asking, asked]
-        near = within(window, *(self.prompts.positions[self.prompt, x.index] for x in (self.queries, keys)))
+        near = within(window, *(self.prompts.positions[self.prompt, x.at] for x in (self.queries, keys)))
         return allowed & near & keys.valid[:, None]
 
     def packed(self, blocks: Blocks, layer: int, count: int) -> _Pack:
@@ -168,8 +170,12 @@ class _Segment:
         window = blocks.windows[layer]
         if (window, count) not in self._packs:
             variant = torch.arange(count)[:, None]
-            own = self._sees(self.changed, window)[:, None, :, None] & (variant == variant.T)[:, None, :, None]
-            mask = torch.cat([self._sees(self.kept, window).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2)
+            own = (
+                self._sees(self.changed, window)[:, None, :, None] & (variant == variant.T)[:, None, :, None]
+            )
+            mask = torch.cat(
+                [self._sees(self.kept, window).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2
+            )
             self._packs[window, count] = _Pack(
                 queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1),
                 padding=~self.queries.valid.repeat(1, count),

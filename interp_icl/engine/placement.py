@@ -71,14 +71,22 @@ class Editor:
     def __init__(
         self, model: Any, batch: Batch, standing: Variant, variants: Sequence[Variant], reads: Reads | None
     ) -> None:
-        self.model, self.batch, self.standing, self.variants, self.reads = model, batch, standing, variants, reads
+        self.model, self.batch, self.standing, self.variants, self.reads = (
+            model,
+            batch,
+            standing,
+            variants,
+            reads,
+        )
         self._edits: dict[Place, list[tuple[int | None, Edit]]] = defaultdict(list)
         for index, edits in [(None, standing), *enumerate(variants)]:
             for edit in edits:
                 self._edits[edit.place].append((index, edit))
         self.all_edits = [edit for entries in self._edits.values() for _, edit in entries]
         self._lookups = batch.lookups(self.all_edits)
-        self.read_tokens = batch.select(reads.positions).flatten().nonzero()[:, 0] if reads else torch.empty(0)
+        self.read_tokens = (
+            batch.select(reads.positions).flatten().nonzero()[:, 0] if reads else torch.empty(0)
+        )
         self._read_places = set(reads.places if reads else ())
         self.places = self._read_places | set(self._edits)
         self.kept: dict[Place, Tensor] = {}

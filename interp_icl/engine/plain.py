@@ -68,7 +68,9 @@ def _mask(model: Any, prompts: Prompts, weight: Tensor) -> Any:
         return torch.ones_like(prompts.roles, dtype=torch.long, device=weight.device)
     # A 4D mask replaces the model's own, sliding window included.
     limits, visible = windows(model), prompts.visible()
-    masks = {w: additive(visible & within(w, prompts.positions, prompts.positions), weight) for w in set(limits)}
+    masks = {
+        w: additive(visible & within(w, prompts.positions, prompts.positions), weight) for w in set(limits)
+    }
     if len(masks) == 1:
         return masks[limits[0]]
     return {kind: masks[limit] for kind, limit in zip(hf_config(model).layer_types, limits, strict=True)}

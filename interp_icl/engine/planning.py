@@ -72,7 +72,9 @@ class Planner:
         if reads:
             kept += whole.select(reads.positions).sum(1) * len(reads.places)
         attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * rows.clamp(min=32))
-        memory = rows * self.token_bytes + self.item * (attention + self.width * (2 * kept + tail * len(variants)))
+        memory = rows * self.token_bytes + self.item * (
+            attention + self.width * (2 * kept + tail * len(variants))
+        )
         limits = [
             (memory, self.budget / 2),
             (rows, 2 * self.chunk_rows),
@@ -80,7 +82,9 @@ class Planner:
             (prompts.scored.sum(1), self.output_rows),
         ]
         for ids in self._batches(lengths, group, limits):
-            state = int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
+            state = (
+                int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
+            )
             step = max(1, int(self.budget / 2 / state))
             for start in range(0, max(1, len(variants)), step):
                 yield ids, range(start, min(start + step, len(variants)))
@@ -89,7 +93,10 @@ class Planner:
         """Batches for ordinary passes that hold the insides of ``layers_kept`` blocks at once."""
         lengths = prompts.lengths
         pairs = self.item * self.cfg.n_heads * lengths**2
-        memory = layers_kept * (lengths * self.token_bytes + 4 * pairs) + lengths * self.item * self.width * self.cfg.n_layers
+        memory = (
+            layers_kept * (lengths * self.token_bytes + 4 * pairs)
+            + lengths * self.item * self.width * self.cfg.n_layers
+        )
         for site, _ in reads.places if reads else ():
             memory += pairs if site in PAIR_SITES else lengths * self.item * self.width
         # Every prompt is unembedded at each position where any prompt of its batch is scored.
@@ -97,7 +104,9 @@ class Planner:
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
         return self._batches(lengths, torch.zeros_like(lengths), limits)
 
-    def _batches(self, lengths: Tensor, group: Tensor, limits: list[tuple[Tensor, float]]) -> Iterator[Tensor]:
+    def _batches(
+        self, lengths: Tensor, group: Tensor, limits: list[tuple[Tensor, float]]
+    ) -> Iterator[Tensor]:
         """Runs of similar length within one group, as even as the limits on their summed costs allow."""
         limits = [*limits, (torch.ones_like(lengths), self.options.batch_size or len(lengths))]
         order = (group * (lengths.max() + 1) + lengths).argsort(stable=True)
@@ -120,6 +129,8 @@ def _prefix_groups(prompts: Prompts, unsharable: Tensor) -> tuple[Tensor, Tensor
         prefix &= ~(prompts.mask & ~prefix[:, None] & prefix[:, :, None]).any(2).any(1, keepdim=True)
     inputs = prompts.inputs.reshape(*prefix.shape, -1)
     weights = torch.rand(inputs.shape[1:], generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    _, group, size = ((inputs * weights).sum(2) * prefix).sum(1).unique(return_inverse=True, return_counts=True)
+    _, group, size = (
+        ((inputs * weights).sum(2) * prefix).sum(1).unique(return_inverse=True, return_counts=True)
+    )
     grouped = size[group] >= 4
     return (group + 1) * grouped, prefix & grouped[:, None]

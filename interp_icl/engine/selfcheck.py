@@ -28,7 +28,12 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     The check uses the longest prompt and is repeated for longer ones, so that it also catches a limit on
     attention's range that the model's config does not declare.
     """
-    state = (weight_like(model).dtype, model.compatibility_mode, prompts.settings.get("scheme"))
+    state = (
+        weight_like(model).dtype,
+        model.compatibility_mode,
+        prompts.settings.get("scheme"),
+        prompts.mask is None,
+    )
     verdicts, lengths = _verdicts.setdefault(model, {}), prompts.lengths
     checked, problem = verdicts.get(state, (0, None))
     if problem is None and checked < int(lengths.max()):
@@ -44,7 +49,9 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     name = model.cfg.architecture
     try:
         with replaced({**faster_forwards(modules), **fused_norms(modules)}):
-            run = run_fast(Editor(model, batch, [], [[edit]], None), lambda _: None, chunk_rows=1, output_rows=1)
+            run = run_fast(
+                Editor(model, batch, [], [[edit]], None), lambda _: None, chunk_rows=1, output_rows=1
+            )
             fast = [outputs for _, outputs in run][-1].whole
     except Exception as error:  # whatever an unforeseen architecture raises, the plain way still works
         return f"the fast path cannot run {name} ({type(error).__name__}: {error})"
@@ -52,6 +59,8 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     if plain.shape[-1] > 1:  # logits mean the same after a shift
         fast, plain = fast - fast.mean(), plain - plain.mean()
     error_size, size = (fast - plain).norm(), plain.norm().clamp(min=1)
-    if error_size > _TOLERANCE[weight_like(model).dtype] * size or not torch.equal(fast.isnan(), plain.isnan()):
+    if error_size > _TOLERANCE[weight_like(model).dtype] * size or not torch.equal(
+        fast.isnan(), plain.isnan()
+    ):
         return f"the fast path differs from {name}'s own forward pass by {error_size / size:.1e} (relative)"
     return None

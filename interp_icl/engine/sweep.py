@@ -52,7 +52,11 @@ class Engine:
 
     def describe(self, prompts: Prompts) -> dict[str, Any]:
         """What a result records about the model, the prompts and the way they were run."""
-        about = {"model": describe_model(self.model), "prompts": prompts.describe(), "path": "; ".join(self._paths)}
+        about = {
+            "model": describe_model(self.model),
+            "prompts": prompts.describe(),
+            "path": "; ".join(self._paths),
+        }
         return about | ({"edits": [str(edit) for edit in self.standing]} if self.standing else {})
 
     def sweep(self, prompts: Prompts, variants: Sequence[Variant], metric: MetricLike) -> Tensor:
@@ -113,7 +117,12 @@ class Engine:
         return fast_path_problem(self.model, self.modules, prompts)
 
     def _run(
-        self, prompts: Prompts, standing: Variant, variants: Sequence[Variant], metric: Metric | None, reads: Reads | None
+        self,
+        prompts: Prompts,
+        standing: Variant,
+        variants: Sequence[Variant],
+        metric: Metric | None,
+        reads: Reads | None,
     ) -> Tensor:
         order = sorted(range(len(variants)), key=lambda index: entry(variants[index]))
         variants = [variants[index] for index in order]
@@ -138,7 +147,11 @@ class Engine:
                     advance(fraction * share)
 
                 sizes = {"chunk_rows": planner.chunk_rows, "output_rows": planner.output_rows}
-                run = run_plain(editor, step) if obstacle else run_fast(editor, step, **sizes, score=bool(metric))
+                run = (
+                    run_plain(editor, step)
+                    if obstacle
+                    else run_fast(editor, step, **sizes, score=bool(metric))
+                )
                 scored = Scored(batch, device)
                 with replaced(forwards):
                     for indices, outputs in run:

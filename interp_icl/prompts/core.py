@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Protocol
@@ -73,6 +73,7 @@ class Prompts:
         positions: Position ids [prompt, pos].
         mask: True where a token may attend to another [prompt, query pos, key pos]; None is causal.
         queries: Equal for prompts that ask the same question [prompt]. Held-out splits respect it.
+        schemes: The schemes that have been applied, in order.
         settings: How the prompts were made. Results record it.
     """
 
@@ -86,6 +87,7 @@ class Prompts:
     queries: Tensor
     origin: Origin
     mask: Tensor | None = None
+    schemes: tuple[Callable[[Prompts], Prompts], ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -163,17 +165,27 @@ class Prompts:
         return self._control("zero-shot", 0)
 
     def _control(self, kind: str, seed: int) -> Prompts:
-        self.require_own_layout(f"The {kind} version")
-        changed = self.origin.control(kind, seed)
+        changed = self.arrange(self.origin.control(kind, seed))
         return replace(changed, settings=self.settings | changed.settings | {"control": kind})
 
-    def require_own_layout(self, what: str) -> None:
-        """Refuse to rebuild prompts that a scheme has changed, since the change would be lost."""
-        if "scheme" in self.settings:
-            raise ValueError(
-                f"{what} cannot be made from prompts that are already under the scheme "
-                f"{self.settings['scheme']!r}. Pass the original prompts, with scheme= on the call."
-            )
+    def arrange(self, rebuilt: Prompts) -> Prompts:
+        """Put prompts that ``origin`` has made anew under the same schemes as these."""
+        if self.mask is not None and not self.schemes:
+            raise ValueError("A mask set by hand cannot be carried to other prompts. Set it with scheme=.")
+        for scheme in self.schemes:
+            rebuilt = rebuilt.under(scheme)
+        return rebuilt
+
+    def under(self, scheme: Scheme | None) -> Prompts:
+        """Apply a scheme, by name or as a function. None keeps the model's own, which they were made with."""
+        if scheme is None:
+            return self
+        if not callable(scheme):
+            one_of("scheme", scheme, SCHEMES)
+            scheme = SCHEMES[scheme]
+        changed = scheme(self)
+        name = getattr(scheme, "__name__", "custom")
+        return replace(changed, schemes=(*self.schemes, scheme), settings=changed.settings | {"scheme": name})
 
     def token_names(self, index: int = 0) -> list[str]:
         """The tokens of one prompt as text, exactly those that the model gets."""
@@ -183,7 +195,7 @@ class Prompts:
         """The settings, with a digest that tells whether two results used the same prompts."""
         digest = hashlib.sha256()
         for tensor in (self.inputs[self.real], self.lengths, self.targets[self.scored]):
-            digest.update(tensor.contiguous().view(torch.uint8).numpy())
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
         shots = sorted(set(self.shots.tolist()))
         return self.settings | {
             "n": len(self),
@@ -193,7 +205,7 @@ class Prompts:
 
     def __repr__(self) -> str:
         shown = min(len(self), 2)
-        lines = [f"{len(self)} prompts of up to {self.roles.shape[1]} tokens"]
+        lines = [f"Prompts: {len(self)}, up to {self.roles.shape[1]} tokens"]
         for index in range(shown):
             tokens, targets = (
                 "|".join(repr(name)[1:-1] for name in names)
@@ -203,6 +215,19 @@ class Prompts:
         if shown < len(self):
             lines.append(f"... print(prompts[i]) shows any of the other {len(self) - shown}")
         return "\n".join(lines)
+
+
+def causal(prompts: Prompts) -> Prompts:
+    """The scheme in which every token sees itself and all earlier tokens."""
+    return replace(
+        prompts, mask=None, positions=torch.arange(prompts.roles.shape[1]).expand_as(prompts.roles)
+    )
+
+
+SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {"causal": causal}
+
+Scheme = str | Callable[[Prompts], Prompts]
+"""A name from ``SCHEMES``, or a function from prompts to prompts that sets the mask and the positions."""
 
 
 def equality_ids(keys: Sequence[Any]) -> Tensor:

@@ -69,9 +69,11 @@ def _label(pieces: Sequence[Piece], ids: list[int], offsets: list[tuple[int, int
 
 
 def _with_bos(tokens: Tokens, bos_id: int | None, bos: bool) -> Tokens:
+    if bos_id is None:
+        return tokens
     if len(tokens.ids) and tokens.ids[0] == bos_id:
         tokens = Tokens(*(array[1:] for array in tokens))
-    elif not bos or bos_id is None:
+    elif not bos:
         return tokens
     return Tokens(*(np.append(a, b) for a, b in zip((bos_id, Role.BOS, -1), tokens, strict=True)))
 
@@ -154,7 +156,9 @@ def free_text_prompts(model: Any, texts: Sequence[Sequence[str]], *, bos: bool =
     for index, parts in enumerate(texts):
         if isinstance(parts, str) or len(parts) < 2 or not all(isinstance(p, str) and p for p in parts[1::2]):
             raise ValueError(f"Prompt {index} must be a list of strings: context, target, context, ...")
-    layouts = [[Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts]
+    layouts = [
+        [Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts
+    ]
     return _marked(model, tokenize(tokenizer_of(model), layouts, bos))
 
 

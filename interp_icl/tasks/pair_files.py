@@ -138,7 +138,9 @@ def _from_json(text: str, lines: bool, columns: Sequence[str] | None) -> Found:
 
     def parse(source: str, line: int) -> Any:
         try:
-            return json.loads(source, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=unique)
+            return json.loads(
+                source, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=unique
+            )
         except json.JSONDecodeError as error:
             raise ValueError(f"line {line + error.lineno} is not valid JSON: {error.msg}.") from None
 

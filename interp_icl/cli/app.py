@@ -1,0 +1,28 @@
+"""The ``interp-icl`` command. Nothing here imports torch until a command runs."""
+
+import os
+import sys
+
+import typer
+
+from interp_icl.cli.ablate import ablate
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(ablate)
+
+
+@app.callback()
+def _about() -> None:
+    """See how transformers learn in context."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input ends in one message on stderr and exit status 1."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="interp-icl")
+    except (ValueError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

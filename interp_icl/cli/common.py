@@ -1,0 +1,38 @@
+"""Options and output that commands share."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from interp_icl.results.report import Report
+
+Out = Annotated[Path | None, Option(metavar="DIR", help="Save the results and report.html here.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in an existing --out.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of text.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
+Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
+Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
+
+
+def check_out(out: Path | None, overwrite: bool) -> None:
+    """Refuse a bad ``--out`` before any work is done."""
+    from interp_icl.results.storage import check_free
+
+    if out is not None:
+        check_free(out, overwrite)
+
+
+def deliver(report: Report, out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Print a report and save it. Each happens even if the other fails."""
+    try:
+        if out is not None:
+            report.save(out, overwrite=overwrite)
+    finally:
+        print(json.dumps(report.to_dict() | {"out": out and str(out)}) if as_json else report)
+    if out is not None and not as_json:
+        print(f"\nSaved. Open {out / 'report.html'}")

@@ -1,0 +1,131 @@
+"""One way of ablating heads, bound to a model and prompts. The ablation functions share it."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import one_of
+from interp_icl.engine.edits import Edit, Source
+from interp_icl.engine.metrics import LOWER_IS_BETTER, MetricLike, metric_name
+from interp_icl.engine.sources import Donors, RoleMeans
+from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import head_counts
+from interp_icl.prompts.alignment import kinds
+from interp_icl.prompts.core import Positions, Prompts, Scheme
+from interp_icl.results.heads import Head
+
+
+def checked_heads(model: Any, heads: Iterable[Head] | None) -> list[Head]:
+    """The given heads without repeats, or all of the model's."""
+    counts = head_counts(model)
+    if heads is None:
+        return [(layer, head) for layer, count in enumerate(counts) for head in range(count)]
+    try:
+        chosen = list(dict.fromkeys((operator.index(layer), operator.index(head)) for layer, head in heads))
+    except (TypeError, ValueError):
+        raise ValueError(f"Heads are given as a list of (layer, head), not as {heads!r}.") from None
+    if not chosen:
+        raise ValueError("The list of heads is empty.")
+    for layer, head in chosen:
+        if not 0 <= layer < len(counts):
+            raise ValueError(f"Unknown head ({layer}, {head}): the model has layers 0 to {len(counts) - 1}.")
+        if not 0 <= head < counts[layer]:
+            raise ValueError(
+                f"Unknown head ({layer}, {head}): that layer has heads 0 to {counts[layer] - 1}."
+            )
+    return chosen
+
+
+@dataclass(frozen=True)
+class Ablator:
+    """What replaces a head's output, where, and how the damage is measured."""
+
+    engine: Engine
+    prompts: Prompts
+    method: str
+    positions: Positions
+    metric: MetricLike
+    reference: Prompts | None
+    value: float | Source
+    seed: int
+
+    @classmethod
+    def create(
+        cls,
+        engine: Engine,
+        prompts: Prompts,
+        method: str = "zero",
+        positions: Positions = "all",
+        metric: MetricLike = None,
+        reference: Prompts | None = None,
+        scheme: Scheme | None = None,
+        seed: int = 0,
+    ) -> Ablator:
+        one_of("method", method, ("zero", "mean", "resample"))
+        prompts = prompts.under(scheme)
+        metric_name(metric, prompts)
+        engine.check(prompts, [Edit("z", 0, positions=positions)])
+        value: float | Source = 0.0
+        if method == "zero":
+            if reference is not None:
+                raise ValueError("reference= is for method='mean' or 'resample'; zero ablation uses none.")
+        else:
+            if reference is None and prompts.shots.max() == 0:
+                raise ValueError(f"{method} ablation of prompts without demonstrations needs reference=.")
+            reference = prompts.random_labels(seed) if reference is None else reference.under(scheme)
+            if method == "resample":
+                value = Donors(engine, reference)
+            else:
+                places = [("z", layer) for layer, count in enumerate(head_counts(engine.model)) if count]
+                value = RoleMeans(
+                    engine, reference, places, kinds(prompts)[prompts.select(positions)].unique()
+                )
+        return cls(engine, prompts, method, positions, metric, reference, value, seed)
+
+    def subset(self, ids: Tensor) -> Ablator:
+        """The same ablation of some of the prompts, with the same replacement values."""
+        prompts, positions, value = self.prompts[ids], self.positions, self.value
+        if isinstance(positions, Tensor):
+            positions = positions[ids, : prompts.roles.shape[1]]
+        if isinstance(value, Donors):
+            value = Donors(self.engine, value.reference[ids % len(value.reference)])
+        return replace(self, prompts=prompts, positions=positions, value=value)
+
+    def edits(self, heads: Iterable[Head]) -> list[Edit]:
+        """The edits that ablate these heads together."""
+        layers = defaultdict(list)
+        for layer, head in heads:
+            layers[layer].append(head)
+        return [Edit("z", layer, own, self.positions, "set", self.value) for layer, own in layers.items()]
+
+    def run(self, groups: Sequence[Sequence[Head]]) -> tuple[Tensor, Tensor]:
+        """The metric intact [prompt], and each group's effect [group, prompt]."""
+        values = self.engine.sweep(self.prompts, [self.edits(group) for group in groups], self.metric)
+        return values[0].clone(), values[1:] - values[0]
+
+    def grid(self, heads: Sequence[Head], effects: Tensor) -> Tensor:
+        """Spread [head, prompt] out to [layer, head, prompt], with NaN elsewhere."""
+        counts = head_counts(self.engine.model)
+        values = effects.new_full((len(counts), max(counts), effects.shape[1]), torch.nan)
+        values[[layer for layer, _ in heads], [head for _, head in heads]] = effects
+        return values
+
+    def settings(self) -> dict[str, Any]:
+        """Exactly which ablation this is."""
+        name = metric_name(self.metric, self.prompts)
+        about = {
+            "method": self.method,
+            "positions": self.positions if isinstance(self.positions, str) else "chosen",
+            "metric": name,
+            "lower_is_better": name in LOWER_IS_BETTER,
+            "reference": None if self.reference is None else self.reference.describe(),
+            "seed": self.seed,
+        }
+        return about | self.engine.describe(self.prompts)

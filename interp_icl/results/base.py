@@ -1,0 +1,96 @@
+"""What every result can do: tabulate, draw, display, save and load."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+from torch import Tensor
+
+from interp_icl.results import storage
+from interp_icl.results.statistics import CONFIDENCE
+from interp_icl.views.figures import Picture
+from interp_icl.views.pages import Section, fragment
+from interp_icl.views.tables import as_text, write_csv
+
+KINDS: dict[str, type[Result]] = {}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result(ABC):
+    """Detached CPU tensors with named axes, and the settings that made them."""
+
+    axes: ClassVar[dict[str, tuple[str, ...]]]
+    shown_rows: ClassVar[int] = 40
+    settings: dict[str, Any]
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
+
+    @abstractmethod
+    def to_frame(self) -> pd.DataFrame:
+        """A table of means and intervals."""
+
+    @abstractmethod
+    def plot(self) -> Picture:
+        """A matplotlib figure. It is not registered with pyplot."""
+
+    @abstractmethod
+    def title(self) -> str:
+        """What this is, in a line."""
+
+    def notes(self) -> list[str]:
+        """What a reader needs to know to read the numbers rightly."""
+        prompts = self.settings["prompts"]
+        note = f"Intervals are {CONFIDENCE:.0%}, over {prompts['n']} prompts"
+        if prompts.get("shared"):
+            note += (
+                " that share their demonstrations. They are conditional on that one set of demonstrations,"
+                " and do not show how much another set would change the result"
+            )
+        return [f"{note}."]
+
+    def section(self) -> Section:
+        """This result as part of a page."""
+        return Section(self.title(), self.notes(), self.plot(), self.to_frame().head(self.shown_rows))
+
+    def to_csv(self, path: str | Path) -> None:
+        """Write the table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+        write_csv(self.to_frame(), Path(path))
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a folder that ``load_result`` opens."""
+        with storage.staged(Path(path), overwrite) as folder:
+            self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        """Write the files, with no check of what the folder holds."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        rest = {name: value for name, value in own.items() if name not in tensors}
+        storage.write(
+            folder, "result", tensors, {"kind": type(self).__name__, "axes": self.axes, "fields": rest}
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join([self.title(), as_text(self.to_frame().head(self.shown_rows)), *self.notes()])
+
+    def _repr_html_(self) -> str:
+        return fragment([self.section()])
+
+
+def load_result(path: str | Path) -> Result:
+    """Open a folder written by ``result.save`` or by a command's ``--out``."""
+    file = Path(path) / "result.json"
+    if not file.is_file():
+        raise FileNotFoundError(f"{path} is not a saved result: it has no result.json.")
+    about, tensors = storage.read_json(file), storage.read_tensors(file.with_suffix(".safetensors"))
+    if about.get("kind") not in KINDS:
+        raise ValueError(f"{file} holds a {about.get('kind')!r}, which this release does not know. Upgrade.")
+    try:
+        return KINDS[about["kind"]](**(about["fields"] | tensors))
+    except (TypeError, KeyError) as error:
+        raise ValueError(f"The result in {path} is incomplete ({error}).") from None

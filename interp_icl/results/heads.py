@@ -1,0 +1,218 @@
+"""The effects of ablating heads, singly and in groups."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.checks import whole_number
+from interp_icl.results import statistics
+from interp_icl.results.base import Result
+from interp_icl.results.statistics import FALSE_DISCOVERY_RATE, interval
+from interp_icl.views import figures
+
+Head = tuple[int, int]
+
+
+def _ablation(settings: dict[str, Any]) -> str:
+    return f"{settings['method']} ablation at {settings['positions']} positions".replace(
+        "last positions", "the last token"
+    )
+
+
+def _sign_notes(settings: dict[str, Any]) -> list[str]:
+    sign = "positive" if settings["lower_is_better"] else "negative"
+    notes = [
+        f"An effect is {settings['metric']} ablated minus intact: {sign} means that the heads were helping."
+    ]
+    if reference := settings.get("reference"):
+        kind = f"prompts with {reference['control']}" if "control" in reference else "given prompts"
+        notes.append(f"Replacement values come from {reference['n']} {kind}.")
+    return notes
+
+
+def _with_interval(values: Tensor, name: str, prefix: str = "") -> dict[str, Tensor]:
+    low, high = interval(values)
+    return {name: values.double().mean(-1), f"{prefix}low": low, f"{prefix}high": high}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HeadEffects(Result):
+    """The effect of ablating each head alone.
+
+    Attributes:
+        values: The metric with the head ablated, minus the metric intact. NaN for heads left out.
+        baseline: The metric intact.
+        checked: Where ``values`` is an estimate, the exact effects of its top heads; NaN for the others.
+    """
+
+    axes: ClassVar = {
+        "values": ("layer", "head", "prompt"),
+        "baseline": ("prompt",),
+        "checked": ("layer", "head", "prompt"),
+    }
+    shown_rows: ClassVar = 10
+    values: Tensor
+    baseline: Tensor
+    checked: Tensor | None = None
+
+    @property
+    def estimate(self) -> bool:
+        """Whether ``values`` is a first-order estimate and not exact."""
+        return self.checked is not None
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean effect [layer, head]."""
+        return self.values.mean(-1)
+
+    def top(self, k: int = 10) -> list[Head]:
+        """The ``k`` heads whose ablation hurts most."""
+        return most_harmful(self.values, self.settings["lower_is_better"])[: whole_number("k", k, 0)]
+
+    def title(self) -> str:
+        return f"{'Estimated effect' if self.estimate else 'Effect'} of each head: {_ablation(self.settings)}"
+
+    def notes(self) -> list[str]:
+        tested, passed = len(self._frame), int(self._frame["significant"].sum())
+        notes = [
+            *_sign_notes(self.settings),
+            f"{passed} of {tested} heads pass false-discovery control at {FALSE_DISCOVERY_RATE:.0%}. "
+            "The table starts with the most harmful, and picking extremes overstates them.",
+            *super().notes(),
+        ]
+        if len(self.baseline) < (needed := statistics.prompts_to_pass(tested)):
+            notes.append(f"Too few prompts: among {tested} heads, one alone needs at least {needed} to pass.")
+        if self.estimate:
+            notes.insert(
+                0, "These are first-order estimates from gradients. Only the 'exact' column is measured."
+            )
+        return notes
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        layer, head = torch.tensor(self.top(self.mean.numel())).T
+        values = self.values[layer, head]
+        p = statistics.p_values(values)
+        q = statistics.q_values(p)
+        columns = {"layer": layer, "head": head} | _with_interval(values, "effect")
+        columns |= {"p": p, "q": q, "significant": q <= FALSE_DISCOVERY_RATE}
+        if self.checked is not None:
+            columns |= _with_interval(self.checked[layer, head], "exact", "exact_")
+        return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each head, the most harmful ablation first."""
+        return self._frame.copy()
+
+    def plot(self) -> figures.Picture:
+        marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
+        label = f"{'estimated ' * self.estimate}change in {self.settings['metric']}"
+        return figures.head_map(self.mean.numpy(), marked, label, self.settings["lower_is_better"])
+
+
+def most_harmful(values: Tensor, lower_is_better: bool) -> list[Head]:
+    """The heads that have values [layer, head, prompt], ordered by how much ablating them hurts."""
+    mean = values.double().mean(-1)
+    present = ~mean.isnan()
+    order = mean[present].argsort(descending=lower_is_better, stable=True)
+    return [(layer, head) for layer, head in present.nonzero()[order].tolist()]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GroupEffects(Result):
+    """The effect of ablating each group of heads together, beside random groups of the same size.
+
+    Attributes:
+        values: The metric with the group ablated, minus the metric intact.
+        random: The same for random groups.
+        groups: The ``[layer, head]`` members of each group, by name.
+    """
+
+    axes: ClassVar = {
+        "values": ("group", "prompt"),
+        "random": ("group", "draw", "prompt"),
+        "baseline": ("prompt",),
+    }
+    values: Tensor
+    random: Tensor
+    baseline: Tensor
+    groups: dict[str, list[list[int]]]
+
+    def title(self) -> str:
+        return f"Effect of groups of heads: {_ablation(self.settings)}"
+
+    def notes(self) -> list[str]:
+        return [
+            *_sign_notes(self.settings),
+            f"'random' is the mean of {self.random.shape[1]} random sets of as many heads, and its "
+            "interval is conditional on those sets. 'excess' is the effect minus that mean.",
+            *super().notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        control = self.random.mean(1)
+        columns = _with_interval(self.values, "effect") | _with_interval(control, "random", "random_")
+        columns |= _with_interval(self.values - control, "excess", "excess_")
+        frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+        frame.insert(0, "group", list(self.groups))
+        frame.insert(1, "size", [len(heads) for heads in self.groups.values()])
+        return frame
+
+    def plot(self) -> figures.Picture:
+        frame, parts = self.to_frame(), []
+        for measure, mean, prefix in (
+            ("the group", "effect", ""),
+            ("as many random heads", "random", "random_"),
+        ):
+            columns = {"group": "condition", mean: "mean", f"{prefix}low": "low", f"{prefix}high": "high"}
+            parts.append(frame[list(columns)].rename(columns=columns).assign(measure=measure))
+        return figures.whiskers(pd.concat(parts), same_scale=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TopHeadsCurve(GroupEffects):
+    """The effect of ablating the top 1, 2, ..., k heads, on prompts that took no part in ranking them.
+
+    Attributes:
+        held_out: Which of the prompts those are.
+    """
+
+    axes: ClassVar = GroupEffects.axes | {"held_out": ("prompt",)}
+    held_out: Tensor
+
+    @property
+    def heads(self) -> list[Head]:
+        """The top heads, in order."""
+        return [(layer, head) for layer, head in list(self.groups.values())[-1]]
+
+    def title(self) -> str:
+        return f"The top heads together: {_ablation(self.settings)}"
+
+    def notes(self) -> list[str]:
+        return [
+            "Heads were ranked on half of the queries, and are measured on the other half.",
+            *super().notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        frame = super().to_frame().drop(columns="group").rename(columns={"size": "k"})
+        frame.insert(1, "added", [head_name(head) for head in self.heads])
+        return frame
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame()
+        lines = {
+            "top heads": frame[["effect", "low", "high"]].to_numpy(),
+            "random heads": frame[["random", "random_low", "random_high"]].to_numpy(),
+        }
+        labels = "heads ablated", f"change in {self.settings['metric']}"
+        return figures.curves(frame["k"].to_numpy(), lines, *labels, faint=self.random.mean(-1).T.numpy())
+
+
+def head_name(head: Head) -> str:
+    """A name that no spreadsheet takes for a number, as it would 7.10."""
+    return f"L{head[0]}H{head[1]}"

@@ -1,0 +1,127 @@
+"""Figures. They never touch pyplot or the caller's style."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+
+
+class Picture(Figure):
+    """A figure that shows itself in a notebook."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
+
+
+def _picture(width: float, height: float) -> Picture:
+    return Picture(figsize=(width, height), layout="constrained")
+
+
+def _literal(text: str) -> str:
+    """Keep matplotlib from reading text between dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def _tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+
+
+def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_better: bool) -> Picture:
+    """Effects [layer, head], red where ablation hurts, with a dot on each ``marked`` (layer, head)."""
+    layers, heads = effects.shape
+    wide = layers > 1.5 * heads
+    grid, (across, down) = (effects.T, ("layer", "head")) if wide else (effects, ("head", "layer"))
+    cell = min(0.6, 7.5 / max(grid.shape))
+    figure = _picture(max(4.5, cell * grid.shape[1] + 2), max(2.8, cell * grid.shape[0] + 1.1))
+    axes = figure.subplots()
+    limit = float(np.nanmax(np.abs(effects))) or 1.0
+    colours = colormaps["RdBu_r" if lower_is_better else "RdBu"].with_extremes(bad="#bbbbbb")
+    image = axes.imshow(grid, cmap=colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    points = marked if wide else marked[:, ::-1]
+    axes.scatter(points[:, 0], points[:, 1], s=14, c="black", edgecolors="white", linewidths=0.6)
+    axes.set(xlabel=across, ylabel=down)
+    axes.set_title("• passes false-discovery control", loc="right", fontsize="small")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    axes.grid(False)
+    figure.colorbar(image, label=_literal(label))
+    return figure
+
+
+def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
+    """Means with intervals: a panel for each ``measure``, and a row for each ``condition``."""
+    panels = list(frame.groupby("measure", sort=False))
+    rows = len(panels[0][1])
+    figure = _picture(1.4 + 2.7 * len(panels), 1.0 + 0.28 * rows)
+    grid = figure.subplots(1, len(panels), sharey=True, sharex=same_scale, squeeze=False)[0]
+    for axes, (measure, part) in zip(grid, panels, strict=True):
+        axes.hlines(range(rows), part["low"], part["high"], color=_COLOURS[1])
+        axes.plot(part["mean"], range(rows), "o", color=_COLOURS[1])
+        if same_scale:
+            axes.axvline(0, color="grey", linewidth=0.8)
+        axes.set_yticks(range(rows), [_literal(name) for name in part["condition"]])
+        axes.set(xlabel=_literal(measure), ylim=(rows - 0.5, -0.5))
+        _tidy(axes)
+    return figure
+
+
+def draw_curves(axes: Axes, x: np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str) -> None:
+    """Lines with bands, each given as [point, (mean, low, high)]."""
+    for index, (name, line) in enumerate(lines.items()):
+        colour = _COLOURS[index % len(_COLOURS)]
+        axes.plot(x, line[:, 0], color=colour, marker=".", label=_literal(name))
+        axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
+    axes.set(xlabel=xlabel, ylabel=_literal(ylabel))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _tidy(axes)
+
+
+def curves(
+    x: np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str, faint: np.ndarray
+) -> Picture:
+    """``draw_curves``, with the single random draws ``faint`` [draw, point] behind."""
+    figure = _picture(6.4, 3.6)
+    axes = figure.subplots()
+    drawn = axes.plot(x, faint.T, color=_COLOURS[1], alpha=0.3, linewidth=0.7)
+    drawn[0].set_label("single random sets")
+    draw_curves(axes, x, lines, xlabel, ylabel)
+    axes.legend(frameon=False)
+    return figure
+
+
+def histogram(values: np.ndarray, mean: float, interval: tuple[float, float], label: str) -> Picture:
+    """Per-prompt values, with their mean and its interval."""
+    figure = _picture(5.5, 2.8)
+    axes = figure.subplots()
+    axes.hist(values[np.isfinite(values)], bins=20, color=_COLOURS[1])
+    axes.axvspan(*interval, color=_COLOURS[0], alpha=0.25, linewidth=0)
+    axes.axvline(mean, color=_COLOURS[0], label="mean and interval")
+    axes.set(xlabel=_literal(label), ylabel="prompts")
+    axes.legend(frameon=False)
+    _tidy(axes)
+    return figure
+
+
+def patterns(weights: np.ndarray, names: Sequence[str]) -> Picture:
+    """Attention [head, query, key] on one signed scale."""
+    columns = min(3, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = _picture(2.7 * columns + 1, 2.7 * rows)
+    limit = float(np.abs(weights).max()) or 1.0
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, index + 1, title=name, xlabel="key", ylabel="query")
+        image = axes.imshow(weights[index], cmap="RdBu", vmin=-limit, vmax=limit, interpolation="nearest")
+    figure.colorbar(image, ax=figure.axes, label="attention")
+    return figure

@@ -1,0 +1,37 @@
+"""Tables as text and as CSV."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+
+def visible(text: str) -> str:
+    """Spell out line breaks and other control characters."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def cell_text(value: Any) -> str:
+    """A cell for people to read."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return "" if value != value else f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
+    return visible(str(value))
+
+
+def as_text(frame: pd.DataFrame) -> str:
+    """A table for a terminal."""
+    text: str = frame.astype(object).map(cell_text).to_string(index=False)
+    return text
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """Write a table in which no text cell can be run as a spreadsheet formula."""
+
+    def defuse(value: Any) -> Any:
+        risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if risky else value
+
+    frame.map(defuse).rename(columns=defuse).to_csv(path, index=False, encoding="utf-8")
