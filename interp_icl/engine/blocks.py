@@ -9,16 +9,15 @@ tokens exist and what each attends to.
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
-from interp_icl.engine.borrowing import Forwards, replaced
+from interp_icl.engine.borrowing import replaced
 from interp_icl.engine.metrics import Outputs
 from interp_icl.engine.plain import model_inputs
 from interp_icl.models.anatomy import weight_like, windows
@@ -128,23 +127,3 @@ class Blocks:
 
         block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
         return Outputs(columns, len(weight), block if hidden.is_cpu else len(weight))
-
-
-def fused_norms(modules: list[nn.Module]) -> Forwards:
-    """TransformerLens spells layer norm out, for hooks that the fast path has no use for."""
-    forwards: dict[nn.Module, Any] = {}
-    for module in modules:
-        inner = module._modules.get("_original_component")
-        if type(inner) is nn.LayerNorm:
-            forwards[module] = inner.forward
-        elif type(inner).__name__ in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
-            forwards[module] = partial(_rms_norm, inner)
-    return forwards
-
-
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    """In two passes over ``x``, where the original takes four."""
-    if x.dtype != torch.float32:
-        return norm(x)
-    square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
-    return (x * square.add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight)

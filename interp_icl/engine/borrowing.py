@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
-from transformers.activations import NewGELUActivation
+from transformers.activations import GELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from interp_icl.models.kernels import frozen_linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
+_GELU_FORMS = {NewGELUActivation: "tanh", GELUActivation: "none"}
 
 
 @contextmanager
@@ -80,13 +81,40 @@ def faster_forwards(modules: list[nn.Module]) -> Forwards:
     """Faster code for the same functions. It gives weights no gradient."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in modules:
-        layer: Any = module
         if "forward" in vars(module):  # already wrapped, for example to offload its weights
             continue
-        if type(module) is nn.Linear:
-            forwards[module] = lambda x, layer=layer: frozen_linear(x, layer.weight, layer.bias)
-        elif type(module) is Conv1D:
-            forwards[module] = lambda x, layer=layer: frozen_linear(x, layer.weight.T, layer.bias)
+        if type(module) in (nn.Linear, Conv1D):
+            forwards[module] = partial(_linear, module)
         elif type(module) is NewGELUActivation:
             forwards[module] = partial(F.gelu, approximate="tanh")
     return forwards
+
+
+def fused_forwards(modules: list[nn.Module]) -> Forwards:
+    """As ``faster_forwards``, and also merge steps. That skips hook points inside norms and MLPs."""
+    forwards = dict(faster_forwards(modules))
+    for module in modules:
+        inner = module._modules.get("_original_component")
+        if inner is None:
+            continue
+        if type(inner) is nn.LayerNorm:
+            forwards[module] = inner.forward
+        elif type(inner).__name__ in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
+            forwards[module] = partial(_rms_norm, inner)
+        elif type(inner).__name__ in ("GPT2MLP", "GPTJMLP", "GPTNeoXMLP"):
+            first, activation = getattr(module, "in").original_component, inner.get_submodule("act")
+            if first in forwards and (form := _GELU_FORMS.get(type(activation))):
+                forwards |= {first: partial(_linear, first, gelu=form), activation: lambda x: x}
+    return forwards
+
+
+def _linear(layer: Any, x: Tensor, gelu: str | None = None) -> Tensor:
+    return frozen_linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, gelu)
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    """With one new tensor, where the original makes three."""
+    if x.dtype != torch.float32:
+        return norm(x)
+    square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
+    return (x * square.add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight)

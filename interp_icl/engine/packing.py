@@ -100,13 +100,15 @@ class Work:
         variants = len(q) // len(self.out_rows)
         z = v.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # the spare row takes what padding gives
         for segment in self.segments:
-            kept = [_take(tensor, segment.kept_rows) for tensor in unchanged]
+            kept = segment.kept_rows.shape[1]
             for first in range(0, variants, segment.pack):
                 pack = segment.packed(blocks, layer, min(segment.pack, variants - first))
                 queries = pack.queries + first * len(self.out_rows)
                 keys, values = (_take(tensor, pack.keys + first * len(self.rows)) for tensor in (k, v))
-                if segment.kept_rows.numel():
-                    keys, values = torch.cat([kept[0], keys], 1), torch.cat([kept[1], values], 1)
+                if kept:
+                    held = [tensor[:, : kept + keys.shape[1]] for tensor in segment.buffers(layer, unchanged)]
+                    held[0][:, kept:], held[1][:, kept:] = keys, values
+                    keys, values = held
                 inputs = [tensor.transpose(1, 2) for tensor in (_take(q, queries), keys, values)]
                 mixed = blocks.attend(layer, inputs[0], inputs[1], inputs[2], pack.mask, pack.triangular)
                 places = queries.masked_fill(pack.padding, len(q)).flatten().to(z.device)
@@ -158,6 +160,14 @@ class _Segment:
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
         self.triangular = self.prompts.mask is None and torch.equal(queries, changed) and not kept.any()
         self._packs: dict[tuple[int | None, int], _Pack] = {}
+        self._held: tuple[int, list[Tensor]] = -1, []
+
+    def buffers(self, layer: int, unchanged: list[Tensor]) -> list[Tensor]:
+        """The layer's unchanged keys and values, gathered once, with room after them for one pack's."""
+        if self._held[0] != layer:
+            room = self.kept_rows.new_zeros(len(self.kept_rows), self.pack * self.key_rows.shape[1])
+            self._held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
+        return self._held[1]
 
     def _sees(self, keys: _Listed, window: int | None) -> Tensor:
         asking, asked, mask = self.queries.at[:, :, None], keys.at[:, None, :], self.prompts.mask

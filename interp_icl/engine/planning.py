@@ -14,7 +14,7 @@ from interp_icl.engine.placement import Batch, Reads
 from interp_icl.models.anatomy import PAIR_SITES, weight_like
 from interp_icl.prompts.core import Prompts
 
-_CACHE_BYTES = 12 * 2**20  # the widest tensor of a chunk; a CPU slows down when it leaves the cache
+_CACHE_BYTES = 24 * 2**20  # the widest tensor of a chunk; a CPU slows down when it leaves the cache
 
 
 @dataclass(frozen=True)

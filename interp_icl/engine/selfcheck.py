@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from interp_icl.engine.blocks import fused_norms
-from interp_icl.engine.borrowing import faster_forwards, replaced
+from interp_icl.engine.borrowing import fused_forwards, replaced
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast import run_fast
 from interp_icl.engine.placement import Batch, Editor
@@ -48,7 +47,7 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     edit = Edit("attn_out", 0, positions=final, operation="scale", value=0.5)
     name = model.cfg.architecture
     try:
-        with replaced({**faster_forwards(modules), **fused_norms(modules)}):
+        with replaced(fused_forwards(modules)):
             run = run_fast(
                 Editor(model, batch, [], [[edit]], None), lambda _: None, chunk_rows=1, output_rows=1
             )

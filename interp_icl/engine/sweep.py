@@ -11,8 +11,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from interp_icl.engine.blocks import fused_norms
-from interp_icl.engine.borrowing import evaluating, faster_forwards, has_foreign_hooks, replaced
+from interp_icl.engine.borrowing import (
+    evaluating,
+    faster_forwards,
+    fused_forwards,
+    has_foreign_hooks,
+    replaced,
+)
 from interp_icl.engine.edits import Edit, Variant, standing_edits
 from interp_icl.engine.fast import entry, run_fast
 from interp_icl.engine.metrics import Metric, MetricLike, Scored, measure
@@ -21,6 +26,7 @@ from interp_icl.engine.plain import run_plain
 from interp_icl.engine.planning import Options, Planner
 from interp_icl.engine.selfcheck import fast_path_problem
 from interp_icl.models.anatomy import PAIR_SITES, check_model, describe_model, weight_like
+from interp_icl.models.kernels import keep_heap_warm
 from interp_icl.prompts.core import Prompts, check_context
 
 
@@ -79,6 +85,7 @@ class Engine:
         """Check a job and ready the model for it. Yields a function that counts finished prompts."""
         self.check(prompts, edits)
         standing_edits(self.model, firing=True)
+        keep_heap_warm()
         bar = tqdm(
             total=len(prompts),
             disable=not self.options.progress,
@@ -130,13 +137,13 @@ class Engine:
         values, device, planner = torch.empty(0), weight_like(self.model).device, self.planner
         with self.borrowed(prompts, edits) as advance:
             sites = {edit.site for edit in edits} | {site for site, _ in (reads.places if reads else ())}
-            forwards = dict(faster_forwards(self.modules))
             if (obstacle := self._obstacle(prompts, sites)) is None:
                 self._paths["fast"] = None
-                forwards |= fused_norms(self.modules)
+                forwards = fused_forwards(self.modules)
                 jobs = planner.fast(prompts, standing, variants, reads)
             else:
                 self.note_plain(obstacle)
+                forwards = faster_forwards(self.modules)
                 jobs = ((ids, range(len(variants))) for ids in planner.plain(prompts, 1, reads))
             for ids, part in jobs:
                 batch = Batch(prompts, ids)

@@ -16,12 +16,16 @@ _AVAILABLE = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _MIN_PRODUCTS = 2**22  # below this many multiplications, oneDNN's set-up costs more than it saves
+_REORDER_ROWS = 600  # from this many rows on, a copy of the weight in blocked order pays for itself
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> Tensor:
     if not weight.T.is_contiguous():  # any other stride would select oneDNN's slow reference code
         weight = weight.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    if (rows := x.numel() // x.shape[-1]) >= _REORDER_ROWS:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    after = ("none", [], "") if gelu is None else ("gelu", [], gelu)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, *after)
     return result
 
 
@@ -36,10 +40,23 @@ class _FrozenLinear(torch.autograd.Function):
         return frozen_linear(grad, ctx.weight.T), None, None
 
 
-def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear`` with gradients for ``x`` only."""
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    large = x.numel() * len(weight) >= _MIN_PRODUCTS
+    return _AVAILABLE and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
+
+
+def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str | None = None) -> Tensor:
+    """``F.linear`` with gradients for ``x`` only. ``gelu`` (``none`` or ``tanh``) adds that form of GELU."""
     weight, bias = weight.detach(), None if bias is None else bias.detach()
-    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= _MIN_PRODUCTS
-    if not (_AVAILABLE and suits):
-        return F.linear(x, weight, bias)
-    return _FrozenLinear.apply(x, weight, bias) if x.requires_grad else _product(x, weight, bias)
+    if _suits(x, weight) and not x.requires_grad:
+        return _product(x, weight, bias, gelu)
+    y: Tensor = _FrozenLinear.apply(x, weight, bias) if _suits(x, weight) else F.linear(x, weight, bias)
+    return y if gelu is None else F.gelu(y, approximate=gelu)
+
+
+def keep_heap_warm() -> None:
+    """Have glibc reuse freed blocks of up to 30 MB, and not fault each one in afresh.
+
+    It raises its threshold for that to the size of the largest block freed so far.
+    """
+    torch.empty(30 * 2**20, dtype=torch.uint8)

@@ -36,11 +36,15 @@ class AttentionView:
     def limit(self) -> float:
         return float(np.abs(self.weights).max()) or 1.0
 
+    @property
+    def labels(self) -> list[str]:
+        return [visible(token) for token in self.tokens]
+
     def props(self) -> dict[str, Any]:
         return {
             "attention": self.weights.astype(np.float64).round(4).tolist(),
             "attentionHeadNames": list(self.names),
-            "tokens": [visible(token) for token in self.tokens],
+            "tokens": self.labels,
             "minValue": -self.limit,
             "maxValue": self.limit,
             "maskUpperTri": not np.triu(self.weights, 1).any(),

@@ -1,0 +1,24 @@
+import pytest
+import tiny
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def llama():
+    return tiny.model("llama")
+
+
+@pytest.fixture(params=list(tiny.CONFIGS))
+def any_model(request):
+    return tiny.model(request.param)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.hf_model("llama").save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
