@@ -77,7 +77,7 @@ class Planner:
         )
         limits = [
             (memory, self.budget / 2),
-            (rows, 2 * self.chunk_rows),
+            (rows, 1.2 * self.chunk_rows),
             (tail, self.chunk_rows),
             (prompts.scored.sum(1), self.output_rows),
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, Unpack
@@ -26,7 +27,7 @@ from interp_icl.engine.plain import run_plain
 from interp_icl.engine.planning import Options, Planner
 from interp_icl.engine.selfcheck import fast_path_problem
 from interp_icl.models.anatomy import PAIR_SITES, check_model, describe_model, weight_like
-from interp_icl.models.kernels import keep_heap_warm
+from interp_icl.models.memory import prepare_memory, release_memory
 from interp_icl.prompts.core import Prompts, check_context
 
 
@@ -85,7 +86,7 @@ class Engine:
         """Check a job and ready the model for it. Yields a function that counts finished prompts."""
         self.check(prompts, edits)
         standing_edits(self.model, firing=True)
-        keep_heap_warm()
+        prepare_memory()
         bar = tqdm(
             total=len(prompts),
             disable=not self.options.progress,
@@ -145,6 +146,7 @@ class Engine:
                 self.note_plain(obstacle)
                 forwards = faster_forwards(self.modules)
                 jobs = ((ids, range(len(variants))) for ids in planner.plain(prompts, 1, reads))
+            released = time.monotonic()
             for ids, part in jobs:
                 batch = Batch(prompts, ids)
                 editor = Editor(self.model, batch, standing, variants[part.start : part.stop], reads)
@@ -172,6 +174,9 @@ class Engine:
                         rows = [0 if index < 0 else 1 + order[part.start + index] for index in indices]
                         values[torch.tensor(rows)[:, None], ids] = found
                 editor.finish()
+                if time.monotonic() - released > 1:  # it costs a few percent of a second to get it again
+                    release_memory()
+                    released = time.monotonic()
         if values.isnan().any():
             raise ValueError(
                 "The metric is NaN for some prompts. The model may overflow in its dtype, "

@@ -24,7 +24,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = 
         weight = weight.contiguous()
     if (rows := x.numel() // x.shape[-1]) >= _REORDER_ROWS:
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    after = ("none", [], "") if gelu is None else ("gelu", [], gelu)
+    after: tuple[Any, ...] = ("none", [], "") if gelu is None else ("gelu", [], gelu)
     result: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, *after)
     return result
 
@@ -52,11 +52,3 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: s
         return _product(x, weight, bias, gelu)
     y: Tensor = _FrozenLinear.apply(x, weight, bias) if _suits(x, weight) else F.linear(x, weight, bias)
     return y if gelu is None else F.gelu(y, approximate=gelu)
-
-
-def keep_heap_warm() -> None:
-    """Have glibc reuse freed blocks of up to 30 MB, and not fault each one in afresh.
-
-    It raises its threshold for that to the size of the largest block freed so far.
-    """
-    torch.empty(30 * 2**20, dtype=torch.uint8)
