@@ -1,21 +1,23 @@
 """``interp-icl ablate``"""
 
 import re
-import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import interp_icl as icl
 from interp_icl.cli import common
+from interp_icl.cli.inputs import model_and_prompts
 
 
 def ablate(
-    model: Annotated[str, Option(help="A Hugging Face id or a model folder.")],
-    task: Annotated[str, Option(metavar="FILE_OR_NAME", help="A file of pairs, or a built-in task.")],
-    n: Annotated[int | None, Option(help="How many prompts.  [default: 64]")] = None,
-    shots: Annotated[int, Option(help="Demonstrations in each prompt.")] = 10,
+    model: Annotated[str, Option(help="A Hugging Face id, a model folder or a run folder.")],
+    task: Annotated[
+        str | None,
+        Option(metavar="FILE_OR_NAME", help="A file of pairs or a built-in task. A run defaults to its own."),
+    ] = None,
+    n: Annotated[int | None, Option(help="How many prompts.  [default: 64; for a run, 256]")] = None,
+    shots: Annotated[int | None, Option(help="Demonstrations.  [default: 10; for a run, its own]")] = None,
     positions: Annotated[str, Option(help="all, last, query, inputs or labels.")] = "all",
     method: Annotated[str, Option(help="zero, mean or resample.")] = "zero",
     reference: Annotated[
@@ -25,7 +27,7 @@ def ablate(
         ),
     ] = None,
     metric: Annotated[
-        str | None, Option(help="logprob, prob, accuracy, label_accuracy, logit_diff or kl.")
+        str | None, Option(help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error.")
     ] = None,
     heads: Annotated[str | None, Option(help="Only these heads, as 5.1,7.10 or L5H1,L7H10.")] = None,
     group: Annotated[
@@ -50,6 +52,7 @@ def ablate(
     device: common.Device = "cpu",
     dtype: Annotated[str | None, Option(help="float32 (default), bfloat16, float16 or float64.")] = None,
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None,
+    step: common.Step = None,
     memory_gb: common.Memory = 1.0,
     seed: common.Seed = 0,
     out: common.Out = None,
@@ -60,15 +63,15 @@ def ablate(
     chosen = None if heads is None else _heads(heads)
     groups = _groups(group or [])
     common.check_out(out, overwrite)
-    tasks = [_task(task, columns=columns, header=header, sheet=sheet)] + (
-        [_task(reference)] if reference else []
+    layout = {"shared": shared, "template": template, "instruction": instruction, "chat": chat, "bos": bos}
+    loaded, prompts = model_and_prompts(
+        model,
+        [task, reference] if reference else [task],
+        loading={"device": device, "dtype": dtype, "revision": revision, "step": step},
+        reading={"columns": columns, "header": header, "sheet": sheet},
+        layout=layout,
+        counts={"n": n, "shots": shots, "seed": seed},
     )
-    loaded = icl.load_model(model, device=device, dtype=dtype, revision=revision)
-    layout: dict[str, Any] = {"shared": shared, "instruction": instruction, "chat": chat, "bos": bos}
-    if template is not None:  # shells make real line breaks awkward
-        layout["template"] = template.replace(r"\n", "\n").replace(r"\t", "\t")
-    prompts = [each.prompts(loaded, n, shots, seed, **layout) for each in tasks]
-    print(tasks[0], prompts[0][0], sep="\n", file=sys.stderr)
     report = icl.study_heads(
         loaded,
         prompts[0],
@@ -84,15 +87,6 @@ def ablate(
         memory_gb=memory_gb,
     )
     common.deliver(report, out, overwrite, as_json)
-
-
-def _task(name: str, **reading: Any) -> Any:
-    path = Path(name)
-    if path.is_file() or path.suffix or len(path.parts) > 1:
-        return icl.TextTask.from_file(path, **reading)
-    if any(value not in (None, True) for value in reading.values()):
-        raise ValueError("--columns, --no-header and --sheet describe a file, not a built-in task.")
-    return icl.TextTask.builtin(name)
 
 
 def _heads(text: str) -> list[tuple[int, int]]:

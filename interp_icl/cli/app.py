@@ -6,10 +6,15 @@ import sys
 import typer
 
 from interp_icl.cli.ablate import ablate
+from interp_icl.cli.evaluate import evaluate
+from interp_icl.cli.training import demo, train
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app.command()(demo)
+app.command()(train)
+app.command("eval")(evaluate)
 app.command()(ablate)
 
 

@@ -16,6 +16,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in a
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of text.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
 Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
+Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default: its latest]")]
 Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
 
 

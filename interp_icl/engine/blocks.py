@@ -22,6 +22,7 @@ from interp_icl.engine.metrics import Outputs
 from interp_icl.engine.plain import model_inputs
 from interp_icl.models.anatomy import weight_like, windows
 from interp_icl.models.kernels import frozen_linear
+from interp_icl.models.small import Attention
 
 _BLOCK_BYTES = 2**21  # logits computed at once on a CPU, to stay in its cache
 
@@ -92,6 +93,8 @@ class Blocks:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, triangular: bool) -> Tensor:
         """Attention on [group, head, token, width], under an additive mask."""
         attention = self.blocks[layer].attn.original_component
+        if isinstance(attention, Attention):
+            return attention.mix(q, k, v, None if triangular else mask == 0)
         scale = getattr(attention, "scaling", q.shape[-1] ** -0.5)
         groups = q.shape[1] // k.shape[1]
         if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:

@@ -109,6 +109,13 @@ _FOR_TOKENS = {
     )
 }
 _FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
+EACH_SQUARED_ERROR = Metric(
+    "squared_error",
+    lambda outputs, scored: (
+        (outputs.whole[..., 0] - scored.targets).square().unflatten(1, (len(scored.counts), -1))
+    ),
+)
+"""[variant, prompt, scored position], for prompts that all have as many."""
 _AMONG_CHOICES = ("label_accuracy", "logit_diff")
 LOWER_IS_BETTER = ("kl", "squared_error")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from interp_icl.engine.borrowing import (
     evaluating,
@@ -28,6 +26,7 @@ from interp_icl.engine.planning import Options, Planner
 from interp_icl.engine.selfcheck import fast_path_problem
 from interp_icl.models.anatomy import PAIR_SITES, check_model, describe_model, weight_like
 from interp_icl.models.memory import prepare_memory, release_memory
+from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, check_context
 
 
@@ -87,15 +86,7 @@ class Engine:
         self.check(prompts, edits)
         standing_edits(self.model, firing=True)
         prepare_memory()
-        bar = tqdm(
-            total=len(prompts),
-            disable=not self.options.progress,
-            delay=2,
-            leave=False,
-            mininterval=0.2 if sys.stderr.isatty() else 5,
-            bar_format="{percentage:3.0f}% |{bar}| {elapsed}, {remaining} left",
-        )
-        with bar, evaluating(self.modules):
+        with progress_bar(len(prompts), self.options.progress) as bar, evaluating(self.modules):
             yield lambda done: bar.update(min(done, len(prompts) - bar.n))
 
     def note_plain(self, reason: str) -> None:
@@ -104,10 +95,8 @@ class Engine:
 
     def check(self, prompts: Prompts, edits: Sequence[Edit]) -> None:
         """Refuse prompts that do not suit the model, and edits that would not fire."""
-        cfg = self.model.cfg
-        check_context(int(prompts.positions[prompts.real].max()) + 1, cfg.n_ctx)
-        if not prompts.inputs.is_floating_point() and int(prompts.inputs.max()) >= cfg.d_vocab:
-            raise ValueError("These prompts were made for a model with another vocabulary.")
+        prompts.origin.check(self.model, prompts)
+        check_context(int(prompts.positions[prompts.real].max()) + 1, self.model.cfg.n_ctx)
         selecting = {id(where): (where, edit) for edit in edits for where in (edit.positions, edit.keys)}
         for where, edit in selecting.values():
             if where is not None and not prompts.select(where).any():

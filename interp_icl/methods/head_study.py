@@ -50,7 +50,7 @@ def study_heads(
     }
     if top and len(prompts.queries.unique()) > 1:
         results["top_heads"] = curve = ablation.top_heads_curve(setup, effects, top, ablation.RANDOM_DRAWS)
-        if prompts.shots.min() > 0 and isinstance(setup.positions, str):
+        if prompts.shots.min() > 0 and len(curve.held_out) > 1 and isinstance(setup.positions, str):
             results["specificity"] = _specificity(setup.subset(curve.held_out), curve)
     if named:
         results["groups"] = GroupEffects(**ablation.group_effects(setup, named, ablation.RANDOM_DRAWS))

@@ -98,4 +98,6 @@ def describe_model(model: Any) -> dict[str, Any]:
     about = {"name": model.cfg.model_name, "dtype": str(weight.dtype)[6:], "device": str(weight.device)}
     if revision := getattr(model.cfg, "revision", None):
         about["revision"] = revision
+    if training := getattr(model.cfg, "training_run", None):
+        about["training"] = training
     return about

@@ -1,6 +1,7 @@
 """Open a model as a ``TransformerBridge``."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from interp_icl.checks import one_of
+from interp_icl.models.adapter import bridged
+from interp_icl.models.checkpoints import is_run, load_network
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
@@ -24,15 +27,17 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
+    step: int | None = None,
 ) -> TransformerBridge:
     """Open a decoder-only model, in evaluation mode.
 
     Args:
-        source: A Hugging Face hub id, a local folder, or a loaded Hugging Face model. Bridging rewrites
-            a model, so a loaded one is copied first; the copy shares its weights where it can.
+        source: A Hugging Face hub id, a local folder, a training run, or a loaded Hugging Face model.
+            Bridging rewrites a model, so a loaded one is copied first; the copy shares its weights.
         dtype: float32 by default, whatever the checkpoint holds. A loaded model keeps its own.
         revision: A hub branch, tag or commit.
         tokenizer: Replaces the tokenizer that is stored with the model.
+        step: A kept checkpoint of a training run; by default its latest weights.
     """
     if isinstance(dtype, str):
         one_of("dtype", dtype, _DTYPES)
@@ -40,6 +45,17 @@ def load_model(
     options = {"device": usable_device(device), "dtype": dtype, "tokenizer": copy.deepcopy(tokenizer)}
     if isinstance(source, TransformerBridge):
         raise ValueError("That model is already a TransformerBridge. Pass it to any analysis as it is.")
+    if not isinstance(source, torch.nn.Module) and is_run(folder := Path(source).expanduser()):
+        if revision is not None or tokenizer is not None:
+            raise ValueError(
+                "A training run has no revision and no tokenizer. Choose a checkpoint with step=."
+            )
+        network, training = load_network(folder, step)
+        small = bridged(network.to(options["device"], dtype), folder.resolve().name)
+        small.cfg.training_run = training
+        return small
+    if step is not None:
+        raise ValueError(f"step= is for training runs, and {source} is none. A hub model takes revision=.")
     if isinstance(source, torch.nn.Module):
         config: Any = source.config
         name = config.name_or_path
@@ -50,7 +66,7 @@ def load_model(
         shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in source.parameters()}
         options["hf_model"] = copy.deepcopy(source, shared)
     else:
-        name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else str(source)
+        name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else os.fspath(source)
         require_decoder(_config(name, revision))
     with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
         model = TransformerBridge.boot_transformers(name, revision=revision, **options)
@@ -73,7 +89,7 @@ def _config(name: str, revision: str | None) -> Any:
         at = f" at revision {revision!r}" if revision else ""
         raise ValueError(
             f"Cannot load the model {name!r}{at}. Give a Hugging Face id such as 'openai-community/gpt2' "
-            f"or a model folder, and check the spelling and your access. ({str(error).splitlines()[0]})"
+            f"or a model or run folder, and check its spelling and access. ({str(error).splitlines()[0]})"
         ) from error
 
 

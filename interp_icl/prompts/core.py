@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class Origin(Protocol):
     """What prompts were made from. It shows them, and makes them again with a change."""
 
     def subset(self, index: list[int]) -> Origin: ...
+
+    def check(self, model: Any, prompts: Prompts) -> None: ...
 
     def token_names(self, prompts: Prompts, index: int) -> list[str]: ...
 
@@ -93,7 +95,7 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Prompts:
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Self:
         """Some of the prompts, without padding that none of them needs."""
         ids = torch.arange(len(self))[list(index) if isinstance(index, Sequence) else index].reshape(-1)
         if not len(ids):
@@ -152,6 +154,10 @@ class Prompts:
         mask = torch.ones(width, width, dtype=torch.bool).tril() if self.mask is None else self.mask
         return mask & self.real[:, None, :]
 
+    def in_order(self) -> Self:
+        """These prompts with a causal mask and consecutive positions."""
+        return replace(self, mask=None, positions=torch.arange(self.roles.shape[1]).expand_as(self.roles))
+
     def shuffled(self, seed: int = 0) -> Prompts:
         """The same prompts with each demonstration's label moved to another demonstration."""
         return self._control("shuffled labels", seed)
@@ -170,7 +176,7 @@ class Prompts:
 
     def arrange(self, rebuilt: Prompts) -> Prompts:
         """Put prompts that ``origin`` has made anew under the same schemes as these."""
-        if self.mask is not None and not self.schemes:
+        if self.mask is not None and rebuilt.mask is None and not self.schemes:
             raise ValueError("A mask set by hand cannot be carried to other prompts. Set it with scheme=.")
         for scheme in self.schemes:
             rebuilt = rebuilt.under(scheme)
@@ -219,12 +225,20 @@ class Prompts:
 
 def causal(prompts: Prompts) -> Prompts:
     """The scheme in which every token sees itself and all earlier tokens."""
-    return replace(
-        prompts, mask=None, positions=torch.arange(prompts.roles.shape[1]).expand_as(prompts.roles)
-    )
+    return prompts.in_order()
 
 
-SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {"causal": causal}
+def context(prompts: Prompts) -> Prompts:
+    """The scheme in which every token sees all of the examples, and nothing else."""
+    if not prompts.inputs.is_floating_point():
+        raise ValueError(
+            "The context scheme hides a query from itself, so it is for regression prompts only."
+        )
+    keys = prompts.real & ~prompts.select("query")
+    return replace(prompts, mask=keys[:, None].expand(-1, keys.shape[1], -1))
+
+
+SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {"causal": causal, "context": context}
 
 Scheme = str | Callable[[Prompts], Prompts]
 """A name from ``SCHEMES``, or a function from prompts to prompts that sets the mask and the positions."""

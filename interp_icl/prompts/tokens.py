@@ -117,6 +117,15 @@ class TokenOrigin:
     def subset(self, index: list[int]) -> Origin:
         return self
 
+    def check(self, model: Any, prompts: Prompts) -> None:
+        """Refuse a model to which the token ids mean something else."""
+        ids, own, other = prompts.inputs.unique().tolist(), self.tokenizer, model.tokenizer
+        foreign = own is not other and (
+            None in (own, other) or own.convert_ids_to_tokens(ids) != other.convert_ids_to_tokens(ids)
+        )
+        if foreign or ids[-1] >= model.cfg.d_vocab:
+            raise ValueError("These prompts were made for a model with another vocabulary.")
+
     def _names(self, ids: torch.Tensor) -> list[str]:
         if self.tokenizer is None:
             return [str(token) for token in ids.tolist()]

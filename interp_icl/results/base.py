@@ -24,7 +24,6 @@ class Result(ABC):
     """Detached CPU tensors with named axes, and the settings that made them."""
 
     axes: ClassVar[dict[str, tuple[str, ...]]]
-    shown_rows: ClassVar[int] = 40
     settings: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
@@ -51,11 +50,20 @@ class Result(ABC):
                 " that share their demonstrations. They are conditional on that one set of demonstrations,"
                 " and do not show how much another set would change the result"
             )
-        return [f"{note}."]
+        return [f"{note}.", *self.optimizer_notes()]
+
+    def optimizer_notes(self) -> list[str]:
+        """For a model trained here, the optimiser, since it may change the mechanism that is learnt."""
+        run = self.settings["model"].get("training")
+        return [f"The model was trained with {run['optimizer']['name']}."] if run else []
+
+    def shown(self) -> pd.DataFrame:
+        """The part of the table that is printed."""
+        return self.to_frame()
 
     def section(self) -> Section:
         """This result as part of a page."""
-        return Section(self.title(), self.notes(), self.plot(), self.to_frame().head(self.shown_rows))
+        return Section(self.title(), self.notes(), self.plot(), self.shown())
 
     def to_csv(self, path: str | Path) -> None:
         """Write the table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
@@ -76,7 +84,7 @@ class Result(ABC):
         )
 
     def __repr__(self) -> str:
-        return "\n".join([self.title(), as_text(self.to_frame().head(self.shown_rows)), *self.notes()])
+        return "\n".join([self.title(), as_text(self.shown()), *self.notes()])
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])

@@ -54,7 +54,6 @@ class HeadEffects(Result):
         "baseline": ("prompt",),
         "checked": ("layer", "head", "prompt"),
     }
-    shown_rows: ClassVar = 10
     values: Tensor
     baseline: Tensor
     checked: Tensor | None = None
@@ -107,6 +106,9 @@ class HeadEffects(Result):
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most harmful ablation first."""
         return self._frame.copy()
+
+    def shown(self) -> pd.DataFrame:
+        return self._frame.head(10)
 
     def plot(self) -> figures.Picture:
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()

@@ -5,6 +5,7 @@ Resamples are applied as matrix products, which keeps a thousand heads and ten t
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 from scipy import stats
@@ -20,6 +21,22 @@ def _chunks(draws: int, width: int) -> Iterator[int]:
     return (min(step, draws - start) for start in range(0, draws, step))
 
 
+def _resamples(n: int) -> Iterator[Tensor]:
+    """How often each prompt is picked [draw, prompt], some draws at a time."""
+    generator = torch.Generator().manual_seed(0)
+    for count in _chunks(_BOOTSTRAP_DRAWS, n):
+        picks, ones = (
+            torch.randint(n, (count, n), generator=generator),
+            torch.ones(count, n, dtype=torch.float64),
+        )
+        yield torch.zeros_like(ones).scatter_add_(1, picks, ones)
+
+
+@lru_cache(maxsize=1)
+def _kept_resamples(n: int) -> list[Tensor]:
+    return list(_resamples(n))
+
+
 def interval(values: Tensor) -> tuple[Tensor, Tensor]:
     """A bootstrap interval for each mean. All rows get the same resamples; one prompt gives NaN.
 
@@ -29,11 +46,8 @@ def interval(values: Tensor) -> tuple[Tensor, Tensor]:
     n = values.shape[-1]
     if n < 2:
         return (torch.full(values.shape[:-1], torch.nan, dtype=torch.float64),) * 2
-    generator, rows = torch.Generator().manual_seed(0), values.double()
-    means = []
-    for count in _chunks(_BOOTSTRAP_DRAWS, n):
-        picks = torch.randint(n, (count, n), generator=generator)
-        means.append(rows @ rows.new_zeros(count, n).scatter_add_(1, picks, rows.new_ones(count, n)).T / n)
+    rows = values.double()
+    means = [rows @ counts.T / n for counts in (_kept_resamples if n <= 2048 else _resamples)(n)]
     tail = stats.norm.cdf(math.sqrt(n / (n - 1)) * stats.t.ppf((1 - CONFIDENCE) / 2, n - 1))
     ordered = torch.cat(means, -1).sort(-1).values
     rank = int(tail * _BOOTSTRAP_DRAWS)

@@ -77,27 +77,41 @@ def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
     return figure
 
 
-def draw_curves(axes: Axes, x: np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str) -> None:
-    """Lines with bands, each given as [point, (mean, low, high)]."""
+def curves(
+    x: np.ndarray,
+    lines: Mapping[str, np.ndarray],
+    xlabel: str,
+    ylabel: str,
+    *,
+    faint: np.ndarray | None = None,
+    log_range: tuple[float, float] | None = None,
+    mark: tuple[float, str] | None = None,
+) -> Picture:
+    """Lines with bands, each given as [point, (mean, low, high)].
+
+    Args:
+        faint: Single random draws [draw, point], to show behind.
+        log_range: Use a logarithmic axis over this range.
+        mark: A place on the x axis, and its name.
+    """
+    figure = _picture(8, 3.8)
+    axes = figure.subplots()
     for index, (name, line) in enumerate(lines.items()):
-        colour = _COLOURS[index % len(_COLOURS)]
-        axes.plot(x, line[:, 0], color=colour, marker=".", label=_literal(name))
+        colour, width = _COLOURS[index % len(_COLOURS)], 1.2 if index else 2.5
+        axes.plot(
+            x, line[:, 0], ".-", color=colour, linewidth=width, label=_literal(name), zorder=2 + (not index)
+        )
         axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
+    if faint is not None:
+        axes.plot(x, faint.T, color=_COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
+    if log_range is not None:
+        axes.set(yscale="log", ylim=log_range)
+    if mark is not None:
+        axes.axvline(mark[0], color="grey", linestyle=":", label=mark[1])
     axes.set(xlabel=xlabel, ylabel=_literal(ylabel))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _tidy(axes)
-
-
-def curves(
-    x: np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str, faint: np.ndarray
-) -> Picture:
-    """``draw_curves``, with the single random draws ``faint`` [draw, point] behind."""
-    figure = _picture(6.4, 3.6)
-    axes = figure.subplots()
-    drawn = axes.plot(x, faint.T, color=_COLOURS[1], alpha=0.3, linewidth=0.7)
-    drawn[0].set_label("single random sets")
-    draw_curves(axes, x, lines, xlabel, ylabel)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 

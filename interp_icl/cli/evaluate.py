@@ -1,0 +1,50 @@
+"""``interp-icl eval``"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import interp_icl as icl
+from interp_icl.cli import common
+
+
+def evaluate(
+    model: Annotated[str, Option(metavar="RUN", help="A run folder.")],
+    task: Annotated[str | None, Option(help="Another function family.  [default: the model's own]")] = None,
+    n: Annotated[int, Option(help="How many prompts.")] = 1024,
+    shots: Annotated[int | None, Option(help="The most examples.  [default: as in training]")] = None,
+    shift: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUE,...",
+            help="In place of the usual shifts, such as scale=3 or noise=1,shots=30; or none.",
+        ),
+    ] = None,
+    learner: Annotated[
+        list[str] | None, Option(metavar="NAME", help="In place of the usual classical learners.")
+    ] = None,
+    step: common.Step = None,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    out: common.Out = None,
+    overwrite: common.Overwrite = False,
+    as_json: common.Json = False,
+) -> None:
+    """Compare a trained model with classical learners, in and out of distribution."""
+    shifts = {text: _changes(text) for text in shift if text != "none"} if shift else None
+    common.check_out(out, overwrite)
+    icl.Run(Path(model)).about()  # refuses a language model before it is downloaded
+    loaded = icl.load_model(model, device=device, step=step)
+    own = icl.training_task(loaded, task)
+    report = icl.study_regression(
+        loaded, own, n=n, shots=shots, seed=seed, shifts=shifts, learners=learner or None
+    )
+    common.deliver(report, out, overwrite, as_json)
+
+
+def _changes(text: str) -> dict[str, str | int]:
+    entries = [entry.strip().partition("=") for entry in text.split(",")]
+    if not all(key and value for key, _, value in entries):
+        raise ValueError(f"Cannot read the shift {text!r}. Write it as scale=3, or as noise=1,shots=30.")
+    return {key: int(value) if value.isdecimal() else value for key, _, value in entries}

@@ -1,0 +1,71 @@
+"""``interp-icl train`` and ``interp-icl demo``"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import interp_icl as icl
+from interp_icl.cli import common
+
+Steps = Annotated[int | None, Option(help="How many steps in all.")]
+
+
+def train(
+    out: Annotated[Path, Option(metavar="RUN", help="The run folder. A run is never overwritten.")],
+    config: Annotated[
+        Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, in place of a preset.")
+    ] = None,
+    preset: Annotated[
+        str | None, Option(help="linear-5d, linear-20d, linear-20d-long, sparse or relu-network.")
+    ] = None,
+    steps: Steps = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights and the training data.")] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="N", help="Keep the weights every N steps.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
+    start_from: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="Continue that run as a new, longer one.")
+    ] = None,
+    device: common.Device = "cpu",
+    as_json: common.Json = False,
+) -> None:
+    """Train a small in-context learner."""
+    if config is not None and preset is not None:
+        raise ValueError('Give a config file or --preset, not both. A file can start with preset = "NAME".')
+    if config is not None:
+        settings = icl.TrainConfig.from_file(config)
+    elif preset is not None:
+        settings = icl.TrainConfig.preset(preset)
+    elif start_from is not None or resume:
+        settings = icl.Run(start_from or out).config
+    else:
+        raise ValueError("Say what to train: --preset NAME, a config file, --from RUN or --resume.")
+    changes = {"steps": steps, "seed": seed, "checkpoint_every": checkpoint_every}
+    settings = settings.changed(**{key: value for key, value in changes.items() if value is not None})
+    try:
+        run = icl.train(settings, out, resume=resume, start_from=start_from, device=device)
+    except KeyboardInterrupt as stop:
+        print(stop, file=sys.stderr)
+        raise
+    common.deliver(
+        icl.Report(f"Run {out.resolve().name}", {"training": run.curve()}, "training"), out, True, as_json
+    )
+
+
+def demo(
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Save the run, the results and report.html here.")
+    ] = Path("out/demo"),
+    steps: Steps = None,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    overwrite: common.Overwrite = False,
+    as_json: common.Json = False,
+) -> None:
+    """Train a small model, evaluate it and ablate its heads. Nothing is downloaded."""
+    common.check_out(out, overwrite or [path.name for path in out.glob("*")] == ["run"])
+    config = icl.TrainConfig.preset("linear-5d", seed=seed, **({} if steps is None else {"steps": steps}))
+    common.deliver(icl.demo(out / "run", config, device=device), out, True, as_json)

@@ -1,0 +1,1 @@
+"""Classical learners, batched over prompts. Tensors in, tensors out."""

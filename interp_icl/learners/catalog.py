@@ -1,0 +1,110 @@
+"""Classical learners behind one interface, each with the settings that tuning chooses from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import one_of, whole_number
+from interp_icl.learners import linear, nonlinear
+
+_CHUNK_NUMBERS = 2**20  # prompts go through a learner in groups of about this size, to stay in the cache
+
+
+@dataclass(frozen=True)
+class Learner:
+    """``fit(xs, ys, queries, settings)`` gives predictions [setting, prompt, query].
+
+    Attributes:
+        settings: The values to choose from; a single one needs no tuning.
+        width: About how many numbers it holds for each example, beyond the inputs.
+    """
+
+    name: str
+    fit: Callable[[Tensor, Tensor, Tensor, Sequence[Any]], Tensor]
+    settings: Sequence[Any] = (None,)
+    width: int = 0
+
+    def predict(self, xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
+        """Predictions [setting, prompt, query] in float64. With no examples, they are zero."""
+        if xs.shape[1] == 0:
+            return torch.zeros(len(self.settings), *queries.shape[:2], dtype=torch.float64)
+        size = max(1, _CHUNK_NUMBERS // (max(xs.shape[1:]) * (xs.shape[2] + self.width)))
+        parts = zip(*(tensor.split(size) for tensor in (xs, ys, queries)), strict=True)
+        return torch.cat(
+            [self.fit(x.double(), y.double(), q.double(), self.settings) for x, y, q in parts], 1
+        )
+
+    def fixed(self, setting: Any) -> Learner:
+        """The learner with one setting."""
+        return replace(self, settings=(setting,))
+
+    def tuned(self, xs: Tensor, ys: Tensor, queries: Tensor, targets: Tensor) -> tuple[Learner, float]:
+        """The learner with the setting that has the least squared error here, and that error."""
+        errors = (self.predict(xs, ys, queries) - targets).square().mean((1, 2)).nan_to_num(torch.inf)
+        return self.fixed(self.settings[int(errors.argmin())]), float(errors.min())
+
+
+def _linear(weights: Callable[[Tensor, Tensor, Any], Tensor]) -> Callable[..., Tensor]:
+    return lambda xs, ys, queries, settings: (weights(xs, ys, settings)[:, :, None] * queries).sum(-1)
+
+
+def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
+    return tuple(
+        float(f"{10 ** (i / per_decade):.2g}") for i in range(low * per_decade, high * per_decade + 1)
+    )
+
+
+def _gradient_descent(steps: int = 10) -> Learner:
+    descend = partial(linear.gradient_descent, steps=whole_number("steps", steps, 1))
+    return Learner(f"gradient descent, {steps} steps", _linear(descend), _powers(-3, 0, 8))
+
+
+def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
+    sizes = {
+        name: whole_number(name, n, 1)
+        for name, n in {"hidden": hidden, "layers": layers, "steps": steps}.items()
+    }
+    return Learner(
+        "fitted network", partial(nonlinear.network, **sizes), (0.003, 0.01, 0.03), hidden * layers
+    )
+
+
+_MAKERS: dict[str, Callable[..., Learner]] = {
+    "zero": lambda: Learner("zero", lambda xs, ys, queries, _: queries.new_zeros(1, *queries.shape[:2])),
+    "least-squares": lambda: Learner(
+        "least squares", _linear(lambda xs, ys, _: linear.least_squares(xs, ys))
+    ),
+    "ridge": lambda: Learner("ridge", _linear(linear.ridge), (1e-6, 1e-4, *_powers(-2, 2, 2))),
+    "lasso": lambda: Learner("lasso", _linear(linear.lasso), _powers(-4, 0, 2)),
+    "averaging": lambda: Learner("averaging", _linear(lambda xs, ys, _: linear.averaging(xs, ys))),
+    "gradient-descent": _gradient_descent,
+    "neighbours": lambda: Learner("nearest neighbours", nonlinear.neighbours, (1, 2, 3, 5, 10, 20)),
+    "tree": lambda: Learner("fitted tree", nonlinear.tree, (0, 1, 2, 3, 4, 6, 8)),
+    "network": _network,
+}
+
+
+def learner(name: str, setting: Any = None, **shape: int) -> Learner:
+    """A classical learner by name.
+
+    Args:
+        setting: Fixes what would otherwise be tuned: alpha, the rate, the neighbours or the depth.
+        shape: ``steps`` for ``gradient-descent``; ``hidden``, ``layers`` and ``steps`` for ``network``.
+    """
+    one_of("learner", name, _MAKERS)
+    made = _MAKERS[name](**shape)
+    if setting is None:
+        return made
+    if len(made.settings) == 1:
+        raise ValueError(f"The learner {name!r} has no setting.")
+    if isinstance(made.settings[0], int):
+        return made.fixed(whole_number("The setting", setting, made.settings[0]))
+    if not 0 < setting < float("inf"):
+        raise ValueError(f"The setting of {name!r} must be a positive number, not {setting!r}.")
+    return made.fixed(setting)

@@ -1,0 +1,85 @@
+"""Learners that estimate a weight vector, with no intercept.
+
+Each takes ``xs`` [prompt, example, dim] and ``ys`` [prompt, example], and returns [setting, prompt, dim].
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def least_squares(xs: Tensor, ys: Tensor) -> Tensor:
+    """The minimum-norm solution. Directions that float32 inputs cannot resolve count as absent."""
+    return torch.linalg.lstsq(xs, ys[..., None], rcond=1e-6, driver="gelsy").solution[None, ..., 0]
+
+
+def ridge(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
+    """Minimise ``|Xw - y|^2 + alpha |w|^2``."""
+    wide = xs.shape[1] < xs.shape[2]  # solve the smaller of the two equivalent systems
+    gram, right = (xs @ xs.mT, ys[..., None]) if wide else (xs.mT @ xs, xs.mT @ ys[..., None])
+    eye = torch.eye(gram.shape[1], dtype=xs.dtype)
+    solutions = torch.stack([torch.linalg.solve(gram + alpha * eye, right) for alpha in alphas])
+    return (xs.mT @ solutions if wide else solutions)[..., 0]
+
+
+def averaging(xs: Tensor, ys: Tensor) -> Tensor:
+    """The mean of ``y x``."""
+    return (ys[:, None] @ xs).transpose(0, 1) / xs.shape[1]
+
+
+def gradient_descent(xs: Tensor, ys: Tensor, rates: Sequence[float], steps: int) -> Tensor:
+    """Steps from zero on ``|Xw - y|^2 / 2n``."""
+    gram, moment = xs.mT @ xs / xs.shape[1], averaging(xs, ys)[0, :, None]
+    rate = torch.tensor(rates, dtype=xs.dtype)[:, None]
+    weights = xs.new_zeros(len(xs), len(rates), xs.shape[2])
+    for _ in range(steps):
+        weights = weights - rate * (weights @ gram - moment)
+    return weights.transpose(0, 1)
+
+
+def lasso(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
+    """Minimise ``|Xw - y|^2 / 2n + alpha |w|_1`` exactly, for all alphas from one solution path.
+
+    The solution is piecewise linear in alpha. All prompts follow their paths together, from the largest
+    alpha down, each step entering or dropping one feature by a principal pivot of the tableau. A row of
+    the tableau gives ``offset + alpha * slope``: an active feature's weight, or an inactive one's
+    correlation with the residual.
+    """
+    count, n, dim = xs.shape
+    wanted = torch.tensor(alphas, dtype=xs.dtype)[:, None]
+    tableau = xs.mT @ torch.cat([-xs, ys[..., None]], 2) / n
+    tiny = 1e-10 * -tableau.diagonal(dim1=1, dim2=2)
+    signs, level = xs.new_zeros(count, dim), xs.new_full((count,), torch.inf)
+    weights, ids = xs.new_zeros(len(alphas), count, dim), torch.arange(count)
+    for _ in range(100 * dim + 100):
+        offset, slope = tableau[:, :, -1], (tableau[:, :, :-1] * signs[:, None]).sum(2)
+        active, side = signs != 0, offset.sign()
+        independent = -tableau.diagonal(dim1=1, dim2=2) > tiny
+        enters = (offset.abs() / (1 - side * slope)).where(independent & (side * slope < 1 - 1e-9), 0)
+        leaves = (-offset / slope).where(signs * slope > 0, 0)
+        event, feature = torch.where(active, leaves, enters).max(1)
+        event = event.minimum(level)
+        setting, prompt = ((wanted >= event) & (wanted < level)).nonzero().T
+        weights[setting, ids[prompt]] = (offset[prompt] + wanted[setting] * slope[prompt]) * active[prompt]
+        going = event > wanted.min()
+        if not going.any():
+            return weights
+        level, new_sign = event, (side * ~active).gather(1, feature[:, None])
+        if not going.all():
+            tableau, tiny, signs, level, ids, feature, new_sign = (
+                tensor[going] for tensor in (tableau, tiny, signs, level, ids, feature, new_sign)
+            )
+        signs.scatter_(1, feature[:, None], new_sign)
+        _pivot(tableau, feature)
+    raise ValueError("The lasso path does not end. The inputs are degenerate; add a little noise to them.")
+
+
+def _pivot(tableau: Tensor, feature: Tensor) -> None:
+    """Exchange the roles of one feature's weight and correlation, in place."""
+    prompt = torch.arange(len(tableau))
+    row, column = tableau[prompt, feature], tableau[prompt, :, feature]
+    pivot = row[prompt, feature][:, None]
+    tableau.addcmul_(column[:, :, None], (row / pivot)[:, None], value=-1)
+    tableau[prompt, feature], tableau[prompt, :, feature] = -row / pivot, column / pivot
+    tableau[prompt, feature, feature] = 1 / pivot[:, 0]

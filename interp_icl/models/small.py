@@ -1,0 +1,211 @@
+"""A small transformer that reads vectors. This is the bare network; ``adapter`` bridges it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from interp_icl.prompts.vectors import MAX_TOKENS, Reader
+from interp_icl.settings import settings_class
+
+Hook = Callable[[Tensor], Tensor]
+
+
+@settings_class
+class ModelConfig:
+    """The shape of a small model, and the way it reads examples.
+
+    Attributes:
+        heads: One count for all layers, or a count for each.
+        head_width: Likewise; by default the width divided by the layer's heads.
+        attention: ``linear`` and ``relu`` average over the visible keys, in place of the softmax.
+        mlp: The MLP's width as a multiple of the model's; 0 for none.
+        positions: How many learned position embeddings there are; 0 for none.
+        layout: ``separate`` tokens for x and y; ``paired``, where y's token holds its x too; or
+            ``merged``, with one token for each example.
+        scheme: ``causal``, or ``context``, where every token attends to all examples and only to them.
+        classes: 0 for a numeric output, else the number of categories.
+    """
+
+    width: PositiveInt = 64
+    layers: PositiveInt = 3
+    heads: PositiveInt | tuple[PositiveInt, ...] = 4
+    head_width: PositiveInt | tuple[PositiveInt, ...] | None = None
+    attention: Literal["softmax", "linear", "relu"] = "softmax"
+    mlp: NonNegativeInt = 4
+    norm: bool = True
+    positions: NonNegativeInt = 0
+    layout: Literal["separate", "paired", "merged"] = "paired"
+    scheme: Literal["causal", "context"] = "causal"
+    classes: NonNegativeInt = 0
+
+    def __post_init__(self) -> None:
+        for name in ("heads", "head_width"):
+            if isinstance(value := getattr(self, name), tuple) and len(value) != self.layers:
+                raise ValueError(f"{name} lists {len(value)} layers, and the model has {self.layers}.")
+        if self.head_width is None and any(self.width % count for count in self._each(self.heads)):
+            raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}; set head_width.")
+        if self.scheme == "context" and self.layout == "separate" and not self.positions:
+            raise ValueError("With separate tokens, the context scheme needs positions to tell x's y.")
+        if self.classes == 1:
+            raise ValueError("classes must be 0, for a numeric output, or at least 2.")
+
+    def _each(self, value: int | tuple[int, ...]) -> tuple[int, ...]:
+        return value if isinstance(value, tuple) else (value,) * self.layers
+
+    def head_shapes(self) -> list[tuple[int, int]]:
+        """The number and the width of the heads in each layer."""
+        counts = self._each(self.heads)
+        widths = [self.width // n for n in counts] if self.head_width is None else self._each(self.head_width)
+        return list(zip(counts, widths, strict=True))
+
+    @property
+    def outputs(self) -> int:
+        return self.classes or 1
+
+    def reader(self, dim: int) -> Reader:
+        return Reader(dim, self.layout, self.scheme, self.classes, self.positions or MAX_TOKENS)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.kind, self.layer_idx = config.attention, layer
+        self.n_heads, self.head_dim = config.head_shapes()[layer]
+        inner = self.n_heads * self.head_dim
+        self.q, self.k, self.v = (nn.Linear(config.width, inner) for _ in range(3))
+        self.o = nn.Linear(inner, config.width)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None, cache: Any, hooks: tuple[Hook, Hook] | None = None
+    ) -> tuple[Tensor]:
+        """Returns a tuple, as Hugging Face's attention does."""
+        q, k, v = (
+            part(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v)
+        )
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+        return (self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2)),)
+
+    def mix(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, hooks: tuple[Hook, Hook] | None = None
+    ) -> Tensor:
+        """Attention on [prompt, head, token, width]. ``mask`` is True where visible; None is causal."""
+        if self.kind == "softmax" and hooks is None:
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        on_scores, on_pattern = hooks or (_same, _same)
+        if mask is None:
+            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        scores, scale = q @ k.mT, self.head_dim**-0.5
+        if self.kind == "softmax":
+            scores = on_scores((scores * scale).masked_fill(~mask, -torch.inf))
+            blind = ~mask.any(-1, keepdim=True)  # a token with no keys gets zero, as in the fused kernel
+            pattern = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        else:
+            weights = mask.to(q.dtype) / mask.sum(-1, keepdim=True).clamp(min=1)
+            scores, weights = (
+                (scores, weights * scale) if hooks is None else (on_scores(scores * scale), weights)
+            )
+            pattern = (scores.relu() if self.kind == "relu" else scores) * weights
+        return on_pattern(pattern) @ v
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _norm(config: ModelConfig) -> nn.Module:
+    return nn.LayerNorm(config.width) if config.norm else nn.Identity()
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.up = nn.Linear(config.width, config.mlp * config.width)
+        self.down = nn.Linear(config.mlp * config.width, config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down(F.gelu(self.up(x)))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.ln1, self.attn = _norm(config), Attention(config, layer)
+        self.mlp: nn.Module | None = None
+        if config.mlp:
+            self.mid, self.ln2, self.mlp = nn.Identity(), _norm(config), MLP(config)
+
+    def forward(self, x: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
+        x = x + self.attn(self.ln1(x), mask, cache)[0]
+        if self.mlp is None:
+            return x
+        x = self.mid(x)  # a hook point on the residual stream itself
+        return x + self.mlp(self.ln2(x))
+
+
+class SmallTransformer(nn.Module):
+    """Maps tokens ``(x, y, 1 if the token holds a label else 0)`` to a prediction at every position."""
+
+    def __init__(self, config: ModelConfig, dim: int, seed: int = 0) -> None:
+        super().__init__()
+        self.shape, self.reader = config, config.reader(dim)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.read_in = nn.Linear(dim + config.outputs + 1, config.width)
+            self.places = nn.Embedding(config.positions, config.width) if config.positions else None
+            self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+            self.ln_out, self.read_out = _norm(config), nn.Linear(config.width, config.outputs)
+            for name, module in self.named_modules():
+                if isinstance(module, nn.Linear):
+                    writes = name.endswith((".o", ".down", "read_out"))
+                    gain = 0.5 / math.sqrt(2 * config.layers) if writes else 1.0
+                    nn.init.normal_(module.weight, std=gain / math.sqrt(module.in_features))
+                    nn.init.zeros_(module.bias)
+            if self.places is not None:
+                nn.init.normal_(self.places.weight, std=0.1)
+
+    def forward(
+        self,
+        inputs_embeds: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        logits_to_keep: Tensor | None = None,
+        use_cache: bool = False,
+        output_attentions: bool = False,
+    ) -> Tensor:
+        """Called as a Hugging Face model is, so that one engine runs both; the two flags have no effect.
+
+        ``attention_mask`` is [prompt, key] for padding under a causal mask, or [prompt, 1, query, key],
+        either boolean with True for visible or additive.
+        """
+        x = self.read_in(inputs_embeds)
+        if self.places is not None:
+            default = torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
+            x = x + self.places(default if position_ids is None else position_ids)
+        mask = visibility(attention_mask)
+        for block in self.layers:
+            x = block(x, mask, past_key_values)
+        output: Tensor = self.read_out(self.ln_out(x if logits_to_keep is None else x[:, logits_to_keep]))
+        return output
+
+
+def visibility(mask: Tensor | None) -> Tensor | None:
+    """Any of the accepted masks as booleans [prompt, 1, query, key], or None if it is plainly causal."""
+    if mask is None or (mask.ndim == 2 and bool(mask.all())):
+        return None
+    if mask.ndim == 2:
+        return mask.bool()[:, None, None].expand(-1, 1, mask.shape[1], -1).tril()
+    if mask.ndim != 4:
+        raise ValueError(
+            f"attention_mask must be [prompt, key] or [prompt, 1, query, key], not {mask.ndim}D."
+        )
+    return mask == 0 if mask.is_floating_point() else mask.bool()

@@ -1,0 +1,120 @@
+"""Error against the number of examples, and against the training step."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.results.base import Result
+from interp_icl.results.statistics import interval
+from interp_icl.views import figures
+
+_FLOOR = 1e-5  # an exact learner's error is rounding, and would take up most of a logarithmic axis
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ErrorCurves(Result):
+    """The error of the model, which is learner 0, and of classical learners on the same prompts.
+
+    Attributes:
+        values: Squared error against the noiseless target, divided by ``settings["error_scale"]``.
+        shots: The number of examples seen.
+        chosen: Each learner's setting at each number of examples.
+        best: The classical learner that did best on the tuning tasks, at the most examples.
+    """
+
+    axes: ClassVar = {"values": ("learner", "shots", "prompt"), "shots": ("shots",)}
+    values: Tensor
+    shots: Tensor
+    learners: list[str]
+    chosen: dict[str, list[Any]]
+    best: str | None
+    condition: str
+
+    def title(self) -> str:
+        return f"Error against the number of examples: {self.condition}"
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Error is the squared distance from the noiseless target, over {self.settings['error_scale']:g}."
+        ]
+        if self.best is not None:
+            gap = self.values[0, -1] - self.values[self.learners.index(self.best), -1]
+            low, high = interval(gap)
+            notes.append(
+                f"Learners were tuned on separate tasks, where {self.best} did best at {int(self.shots[-1])} "
+                f"examples. The model's error minus its error is {gap.mean():.3g} [{low:.3g}, {high:.3g}]."
+            )
+        return [*notes, *super().notes()]
+
+    def to_frame(self) -> pd.DataFrame:
+        low, high = interval(self.values)
+        rows = pd.MultiIndex.from_product([self.learners, self.shots.tolist()], names=["learner", "shots"])
+        columns = {"error": self.values.double().mean(-1), "low": low, "high": high}
+        frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()}, rows)
+        settings = [
+            value for name in self.learners for value in self.chosen.get(name, [None] * len(self.shots))
+        ]
+        return frame.assign(setting=pd.Series(settings, rows, dtype=float)).reset_index()
+
+    def shown(self) -> pd.DataFrame:
+        """The rows for the most examples, for half as many, and for the training length."""
+        frame, trained = self.to_frame(), self.settings["model"].get("training", {}).get("shots")
+        wanted = [int(self.shots[-1]), int(self.shots[len(self.shots) // 2]), trained]
+        return frame[frame["shots"].isin(wanted)].sort_values("shots", kind="stable")
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame()
+        lines = {
+            name: part[["error", "low", "high"]].to_numpy()
+            for name, part in frame.groupby("learner", sort=False)
+        }
+        own, lowest = lines[self.learners[0]][:, 0], max(float(frame["error"].min()), _FLOOR)
+        top = min(float(frame["error"].max()), 20 * max(own.max(), 1e-3))
+        trained = self.settings["model"].get("training", {}).get("shots", float("inf"))
+        return figures.curves(
+            self.shots.numpy(),
+            lines,
+            "examples",
+            "error",
+            log_range=(max(lowest, own.min() / 100) / 1.5, max(top, lowest) * 1.5),
+            mark=(trained, "training length") if trained < self.shots[-1] else None,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TrainingCurve(Result):
+    """The validation error, with its interval, at each logged step of a run."""
+
+    axes: ClassVar = dict.fromkeys(("step", "seconds", "error", "low", "high"), ("step",))
+    step: Tensor
+    seconds: Tensor
+    error: Tensor
+    low: Tensor
+    high: Tensor
+
+    def title(self) -> str:
+        return "Training"
+
+    def notes(self) -> list[str]:
+        config = self.settings["model"]["training"]
+        return [
+            f"Error after {config['shots']} examples, on validation prompts that are not trained on, "
+            "with 95% intervals. Step 0 is the untrained model. Seconds count training steps only.",
+            *self.optimizer_notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame({name: getattr(self, name).numpy() for name in self.axes})
+
+    def shown(self) -> pd.DataFrame:
+        return self.to_frame().iloc[torch.linspace(0, len(self.step) - 1, 6).round().long().unique().tolist()]
+
+    def plot(self) -> figures.Picture:
+        line = torch.stack([self.error, self.low, self.high], 1).numpy()
+        limits = max(float(self.error.min()), _FLOOR) / 2, 3 * float(self.error[0])
+        return figures.curves(
+            self.step.numpy(), {"validation error": line}, "step", "error", log_range=limits
+        )

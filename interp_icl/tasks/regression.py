@@ -1,0 +1,206 @@
+"""Regression tasks: a distribution over functions, and one over their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from interp_icl.checks import one_of, whole_number
+from interp_icl.prompts.core import MAX_PROMPTS
+from interp_icl.prompts.vectors import Examples, RegressionPrompts, prompts_for, reader_of
+from interp_icl.settings import from_dict, settings_class
+from interp_icl.tasks.functions import FAMILIES, Parameters
+
+STREAMS = ("evaluation", "training", "validation", "tuning", "fixed")
+"""Each is part of the generator's 128-bit seed, so no choice of seeds makes two of them meet."""
+
+_MAX_NUMBERS = 500_000_000
+_INPUTS = ("isotropic", "anisotropic", "correlated", "mixture", "uniform")
+_SAMPLER = "sampler "
+_MIXTURE_COMPONENTS = 4
+
+
+def _generator(stream: str, seed: int, step: int = 0) -> np.random.Generator:
+    one_of("stream", stream, STREAMS)
+    key = (STREAMS.index(stream), step)
+    return np.random.default_rng(np.random.SeedSequence(whole_number("seed", seed, 0), spawn_key=key))
+
+
+@settings_class
+class RegressionTask:
+    """A family of functions to learn in context.
+
+    Attributes:
+        function: ``linear``, ``sparse``, ``relu-network``, ``tree``, ``trigonometric``, ``exponential``,
+            or a sampler ``f(rng, xs)``. That gets a NumPy generator and inputs [prompt, point, dim], draws
+            a function for each prompt, and returns ``ys`` or ``(ys, {name: parameters [prompt, ...]})``.
+        noise: The standard deviation of the noise on labels.
+        inputs: A named distribution, or a sampler ``f(rng, shape)``. The named ones have a mean
+            variance of 1.
+        pool: Train on only this many functions. Evaluation still draws new ones.
+        sparsity: The non-zero weights of ``sparse``.
+        layers, hidden: The weight layers and hidden width of ``relu-network``.
+        depth: The depth of ``tree``.
+        condition: For ``anisotropic``, the largest variance over the smallest.
+        correlation: For ``correlated``, that of neighbouring coordinates.
+        scale, mean, subspace: Shifts: inputs are confined to a random subspace of this dimension in each
+            prompt, then multiplied by ``scale``, and ``mean`` is added to every coordinate.
+    """
+
+    function: str | Callable[..., Any] = "linear"
+    dim: PositiveInt = 5
+    noise: NonNegativeFloat = 0.0
+    inputs: str | Callable[..., Any] = "isotropic"
+    pool: NonNegativeInt = 0
+    sparsity: PositiveInt = 3
+    layers: PositiveInt = 2
+    hidden: PositiveInt = 100
+    depth: Annotated[int, Field(ge=1, le=12)] = 4
+    condition: Annotated[float, Field(ge=1)] = 10.0
+    correlation: Annotated[float, Field(gt=-1, lt=1)] = 0.5
+    scale: PositiveFloat = 1.0
+    mean: float = 0.0
+    subspace: NonNegativeInt = 0
+
+    def __post_init__(self) -> None:
+        for name, value, named in (("function", self.function, FAMILIES), ("inputs", self.inputs, _INPUTS)):
+            if str(value).startswith(_SAMPLER):
+                raise ValueError(f"The task's {name} is your own {value}. Pass that task again, from Python.")
+            if not callable(value):
+                one_of(name, value, named)
+        if callable(self.function) and self.pool:
+            raise ValueError("pool works with the named functions. Keep a pool inside your own sampler.")
+        whole_number("subspace", self.subspace, 0, self.dim)
+        if self.function == "sparse":
+            whole_number("sparsity", self.sparsity, 1, self.dim)
+
+    @property
+    def name(self) -> str:
+        return self.function if isinstance(self.function, str) else _sampler_name(self.function)
+
+    @property
+    def error_scale(self) -> float:
+        """What reported errors are divided by: ``dim``, ``sparsity`` or 1. Labels are never normalised."""
+        return 1 if callable(self.function) else FAMILIES[self.function].error_scale(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON data. A sampler is recorded by its name only."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: _sampler_name(value) if callable(value) else value for key, value in values.items()}
+
+    def shifted(self, **changes: Any) -> RegressionTask:
+        """The task with other settings, such as ``scale=2``, ``subspace=3``, ``mean=1`` or ``noise=0.5``."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return from_dict(RegressionTask, own | changes, "the task")
+
+    def sample(
+        self,
+        n: int,
+        points: int,
+        seed: int = 0,
+        *,
+        stream: str = "evaluation",
+        step: int = 0,
+        active: int | None = None,
+        seen: bool = False,
+    ) -> Examples:
+        """Draw ``n`` functions with ``points`` examples each.
+
+        Args:
+            stream, step: Which independent stream to draw from, and which batch of it.
+            active: Zero all but this many leading coordinates of the inputs, for a curriculum.
+            seen: Take the functions from the pool, as the training stream does.
+        """
+        n, points = whole_number("n", n, 1, MAX_PROMPTS), whole_number("points", points, 1)
+        if n * points * self.dim > _MAX_NUMBERS:
+            raise ValueError(
+                f"{n} prompts of {points} points are past the limit of {_MAX_NUMBERS:,} numbers."
+            )
+        if seen and not self.pool:
+            raise ValueError("seen=True draws from the pool of training functions, and this task has none.")
+        rng, active = _generator(stream, seed, step), active or self.dim
+        xs = self._inputs(rng, (n, points, self.dim))
+        xs[..., active:] = 0
+        if callable(self.function):
+            drawn = self.function(rng, xs.copy())
+            noiseless, parameters = drawn if isinstance(drawn, tuple) else (drawn, {})
+            noiseless = _checked(noiseless, (n, points), "function")
+        else:
+            family = FAMILIES[self.function]
+            if self.pool and (seen or stream == "training"):
+                chosen = rng.integers(self.pool, size=n)
+                parameters = {name: values[chosen] for name, values in self._pool.items()} | {"task": chosen}
+            else:
+                parameters = family.draw(self, rng, n, active)
+            noiseless = family.apply({k: v for k, v in parameters.items() if k != "task"}, xs)
+        ys = (
+            noiseless + self.noise * rng.standard_normal((n, points), np.float32) if self.noise else noiseless
+        )
+        tensors = {name: torch.as_tensor(values) for name, values in parameters.items()}
+        return Examples(torch.from_numpy(xs), torch.from_numpy(ys), torch.from_numpy(noiseless), tensors)
+
+    def prompts(
+        self,
+        model: Any,
+        n: int = 256,
+        shots: int = 10,
+        seed: int = 0,
+        *,
+        queries: int = 1,
+        seen: bool = False,
+    ) -> RegressionPrompts:
+        """Prompts in the model's own layout and scheme, from the evaluation stream.
+
+        Args:
+            queries: How many queries each prompt asks at once. They do not see each other.
+            seen: Use functions from the training pool, on new inputs.
+        """
+        points = whole_number("shots", shots, 0) + whole_number("queries", queries, 1)
+        reader_of(model).check(self.dim, shots)
+        about = {"task": self.name, "seed": seed, "seen": seen, "distribution": self.to_dict()}
+        return prompts_for(model, self.sample(n, points, seed, seen=seen), queries, about, self)
+
+    @cached_property
+    def _pool(self) -> Parameters:
+        return FAMILIES[self.name].draw(self, _generator("fixed", 0), self.pool, self.dim)
+
+    def _inputs(self, rng: np.random.Generator, shape: tuple[int, int, int]) -> np.ndarray:
+        if callable(self.inputs):
+            xs = _checked(self.inputs(rng, shape), shape, "inputs")
+        elif self.inputs == "uniform":
+            xs = rng.uniform(-(3**0.5), 3**0.5, shape)
+        else:
+            xs = rng.standard_normal(shape, np.float32)
+        index = np.arange(self.dim)
+        if self.inputs == "anisotropic":
+            variances = np.geomspace(self.condition, 1, self.dim)
+            xs = xs * np.sqrt(variances / variances.mean())
+        elif self.inputs == "correlated":
+            xs = xs @ np.linalg.cholesky(self.correlation ** np.abs(index[:, None] - index)).T
+        elif self.inputs == "mixture":  # half of the variance lies between the components
+            centres = _generator("fixed", 1).standard_normal((_MIXTURE_COMPONENTS, self.dim))
+            centres -= centres.mean(0)
+            xs = (xs + centres[rng.integers(len(centres), size=shape[:2])] / centres.std()) / 2**0.5
+        if self.subspace:
+            basis = np.linalg.qr(rng.standard_normal((shape[0], self.dim, self.subspace)))[0]
+            xs = xs @ basis @ basis.swapaxes(1, 2)
+        return (xs * self.scale + self.mean).astype(np.float32)
+
+
+def _sampler_name(sampler: Callable[..., Any]) -> str:
+    return _SAMPLER + getattr(sampler, "__name__", type(sampler).__name__)
+
+
+def _checked(values: Any, shape: tuple[int, ...], which: str) -> np.ndarray:
+    array = np.array(values.detach() if isinstance(values, torch.Tensor) else values)
+    if array.shape != shape:
+        raise ValueError(f"The {which} sampler returned shape {array.shape}, and {shape} was expected.")
+    if not np.isfinite(array).all():
+        raise ValueError(f"The {which} sampler returned NaN or infinite values.")
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)

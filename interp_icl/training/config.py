@@ -1,0 +1,144 @@
+"""Everything that decides a training run."""
+
+from __future__ import annotations
+
+import json
+import os
+import tomllib
+from dataclasses import asdict, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from interp_icl.checks import one_of, whole_number
+from interp_icl.models.small import ModelConfig
+from interp_icl.settings import from_dict, settings_class
+from interp_icl.tasks.regression import RegressionTask
+
+_PRESETS = Path(__file__).parent / "presets"
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+@settings_class
+class OptimizerConfig:
+    """The optimiser and its schedule.
+
+    Attributes:
+        name: ``muon`` uses AdamW, at the same rate, for all but the blocks' matrices.
+        warmup: Steps over which the rate rises from zero.
+        decay: The final share of the steps over which it falls linearly to zero.
+        clip: The largest gradient norm; 0 for no clipping.
+        weight_decay: For the blocks' matrices only.
+    """
+
+    name: Literal["muon", "adamw"] = "muon"
+    lr: PositiveFloat = 3e-3
+    warmup: NonNegativeInt = 50
+    decay: Fraction = 0.5
+    clip: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.0
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+
+
+@settings_class
+class Curriculum:
+    """Start with ``dim`` active dimensions and ``shots`` examples, and reach the task's after ``steps``.
+
+    A start of 0 leaves that quantity at its full size throughout.
+    """
+
+    steps: NonNegativeInt = 0
+    dim: NonNegativeInt = 0
+    shots: NonNegativeInt = 0
+
+
+@settings_class
+class TrainConfig:
+    """A run's settings. ``task``, ``model``, ``optimizer`` and ``curriculum`` may be given as dicts.
+
+    Attributes:
+        shots: The examples in a prompt.
+        min_shots: The loss covers predictions from this many examples up to ``shots``.
+        queries: Queries asked at once in each training prompt.
+        log_every: Steps between measurements of the error on 1,024 validation prompts.
+        checkpoint_every: Keep the weights at multiples of this step; 0 keeps only the latest.
+        precision: ``auto`` is bfloat16 mixed precision on a GPU that has it, and float32 elsewhere.
+    """
+
+    task: RegressionTask = field(default_factory=RegressionTask)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    curriculum: Curriculum = field(default_factory=Curriculum)
+    steps: PositiveInt = 2000
+    batch_size: PositiveInt = 64
+    shots: PositiveInt = 10
+    min_shots: NonNegativeInt = 0
+    queries: PositiveInt = 1
+    seed: NonNegativeInt = 0
+    log_every: PositiveInt = 100
+    checkpoint_every: NonNegativeInt = 0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    def __post_init__(self) -> None:
+        whole_number("min_shots", self.min_shots, 0, self.shots)
+        whole_number("The curriculum's dim", self.curriculum.dim, 0, self.task.dim)
+        whole_number("The curriculum's shots", self.curriculum.shots, 0, self.shots)
+        if bool(self.curriculum.steps) != bool(self.curriculum.dim or self.curriculum.shots):
+            raise ValueError("A curriculum needs steps, and a starting dim or shots.")
+        self.model.reader(self.task.dim).check(self.task.dim, self.shots)
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> TrainConfig:
+        """A config that ships with the package, with any ``changes``."""
+        one_of("preset", name, sorted(path.stem for path in _PRESETS.glob("*.toml")))
+        return cls.from_file(_PRESETS / f"{name}.toml").changed(**changes)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> TrainConfig:
+        """Read a TOML file. With ``preset = "name"`` at its top, it lists only the changes."""
+        try:
+            data = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            return (cls.preset(data.pop("preset")) if "preset" in data else cls()).changed(**data)
+        except ValueError as error:
+            raise ValueError(f"Cannot read {path}: {error}") from None
+
+    @classmethod
+    def of(cls, source: Any) -> TrainConfig:
+        """A config from itself, a dict of settings, a TOML file or a preset's name."""
+        if not isinstance(source, str | os.PathLike):
+            return from_dict(cls, source, "the config")
+        return cls.from_file(Path(source)) if Path(source).suffix else cls.preset(str(source))
+
+    def changed(self, **changes: Any) -> TrainConfig:
+        """A copy with other values. A dict changes only the named keys of its section."""
+        merged = dict(vars(self))
+        for key, value in changes.items():
+            section = getattr(merged.get(key), "__dataclass_fields__", None)
+            if section and isinstance(value, dict):
+                value = {name: getattr(merged[key], name) for name in section} | value
+            merged[key] = value
+        return from_dict(TrainConfig, merged, "the config")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON data."""
+        data = asdict(replace(self, task=RegressionTask(dim=self.task.dim))) | {"task": self.task.to_dict()}
+        return dict(json.loads(json.dumps(data)))
+
+    def stage(self, step: int) -> tuple[int, int]:
+        """The active dimensions and the number of examples for the update after ``step`` steps."""
+        plan = self.curriculum
+        done = min(1.0, step / plan.steps) if plan.steps else 1.0
+        dim, shots = (
+            start + int(done * (end - start)) if start else end
+            for start, end in ((plan.dim, self.task.dim), (plan.shots, self.shots))
+        )
+        return dim, shots
+
+    def rate(self, step: int, first_step: int = 0) -> float:
+        """The learning rate for the update after ``step`` steps, in a run that began at ``first_step``."""
+        plan = self.optimizer
+        rising = (step - first_step + 1) / max(1, plan.warmup)
+        falling = (self.steps - step) / max(1.0, plan.decay * (self.steps - first_step))
+        return plan.lr * min(1.0, rising, falling)

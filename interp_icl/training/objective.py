@@ -1,0 +1,58 @@
+"""The loss of a small model on fresh tasks."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp_icl.models.small import SmallTransformer
+from interp_icl.prompts.vectors import RegressionPrompts, VectorOrigin, typed_labels
+from interp_icl.results.statistics import interval
+from interp_icl.training.config import TrainConfig
+
+VALIDATION_PROMPTS = 1024
+
+
+class Objective:
+    """A batch depends on the config and the step alone, so a resumed run needs no random state."""
+
+    def __init__(self, config: TrainConfig, network: SmallTransformer) -> None:
+        self.config, self.network, self.reader = config, network, network.reader
+        examples = config.task.sample(VALIDATION_PROMPTS, config.shots + 1, config.seed, stream="validation")
+        origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), config.shots)
+        self.validation = [origin.build()[start : start + 128] for start in range(0, VALIDATION_PROMPTS, 128)]
+
+    def batch(self, step: int) -> RegressionPrompts:
+        config = self.config
+        dim, shots = config.stage(step)
+        fewest = config.min_shots * shots // config.shots
+        if not self.reader.predicts_every_example:  # one prompt then teaches one number of examples
+            fewest = shots = random.Random(f"{config.seed} {step}").randint(fewest, shots)
+        points = shots + config.queries
+        examples = config.task.sample(
+            config.batch_size, points, config.seed, stream="training", step=step, active=dim
+        )
+        origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), shots)
+        return origin.build(also_scored=range(fewest, shots))
+
+    def losses(self, prompts: RegressionPrompts) -> Tensor:
+        """Squared error over the task's error scale, or cross-entropy, at the scored positions [prompt]."""
+        device, columns = self.network.read_in.weight.device, prompts.scored[0].nonzero()[:, 0]
+        outputs = self.network(
+            prompts.inputs.to(device),
+            None if prompts.mask is None else prompts.mask[:1, None].to(device),
+            prompts.positions[:1].to(device),
+            logits_to_keep=columns.to(device),
+        ).float()
+        targets = prompts.targets[:, columns].to(device)
+        if self.reader.classes:
+            return F.cross_entropy(outputs.mT, targets, reduction="none").mean(1)
+        return (outputs[..., 0] - targets).square().mean(1) / self.config.task.error_scale
+
+    @torch.no_grad()
+    def error(self) -> tuple[float, float, float]:
+        """The loss at the last position of the validation prompts, and its interval."""
+        losses = torch.cat([self.losses(prompts) for prompts in self.validation]).cpu()
+        low, high = interval(losses)
+        return float(losses.mean()), float(low), float(high)
