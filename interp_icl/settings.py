@@ -4,7 +4,7 @@ import difflib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar, dataclass_transform, get_type_hints
+from typing import Any, TypeVar, cast, dataclass_transform, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -17,7 +17,7 @@ def settings_class(cls: type[T]) -> type[T]:
     own: Callable[[Any], None] = getattr(cls, "__post_init__", lambda _: None)
 
     def check(self: Any) -> None:
-        for name, adapter in _adapters(cls).items():
+        for name, adapter in _adapters(cast(Any, cls)).items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, adapter(value))

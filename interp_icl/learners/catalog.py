@@ -66,7 +66,7 @@ def _gradient_descent(steps: int = 10) -> Learner:
 
 
 def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
-    sizes = {
+    sizes: dict[str, Any] = {
         name: whole_number(name, n, 1)
         for name, n in {"hidden": hidden, "layers": layers, "steps": steps}.items()
     }

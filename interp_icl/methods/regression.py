@@ -62,7 +62,9 @@ def error_curves(
         )
 
     own = torch.cat([engine.score(part, [], EACH_SQUARED_ERROR)[0] for part in prompts.growing(counts)], 1)
-    rows, settings, practice_errors = [own.T[: len(counts)].double()], {}, {}
+    rows = [own.T[: len(counts)].double()]
+    settings: dict[str, list[Any]] = {}
+    practice_errors: dict[str, float] = {}
     with progress_bar(len(chosen) * len(counts), engine.options.progress) as bar:
         for each in chosen:
             errors, settings[each.name] = [], []

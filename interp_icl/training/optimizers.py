@@ -58,7 +58,7 @@ class Optimizers:
     """The optimisers of one network, with a state that is a flat dict of tensors."""
 
     def __init__(self, network: nn.Module, config: OptimizerConfig) -> None:
-        self.names = {weight: name for name, weight in network.named_parameters()}
+        self.names: dict[Any, str] = {weight: name for name, weight in network.named_parameters()}
         self.weights, self.clip = list(self.names), config.clip
         matrices = [w for w, name in self.names.items() if w.ndim == 2 and name.startswith("layers.")]
         groups: list[dict[str, Any]] = [

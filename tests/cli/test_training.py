@@ -26,15 +26,26 @@ def test_train_evaluate_and_ablate(command, tmp_path):
     assert command("train --from a --steps 30 --out b")[0] == 0
     assert icl.Run("b").config.seed == 3 and icl.load_result("b").step[-1] == 30
 
-    code, printed, _ = command("eval --model a --step 10 --n 16 --shift scale=2.5,shots=4 --learner ridge --out e --json")
+    code, printed, _ = command(
+        "eval --model a --step 10 --n 16 --shift scale=2.5,shots=4 --learner ridge --out e --json"
+    )
     results = json.loads(printed)["results"]
-    assert code == 0 and list(results) == ["errors", "shift_1"] and "trained with adamw" in results["errors"]["notes"][-1]
+    assert (
+        code == 0
+        and list(results) == ["errors", "shift_1"]
+        and "trained with adamw" in results["errors"]["notes"][-1]
+    )
     shifted = icl.load_result("e/shift_1")
-    assert shifted.settings["prompts"]["distribution"]["scale"] == 2.5 and shifted.settings["model"]["training"]["step"] == 10
+    assert (
+        shifted.settings["prompts"]["distribution"]["scale"] == 2.5
+        and shifted.settings["model"]["training"]["step"] == 10
+    )
 
     assert command("ablate --model b --n 16 --out h")[0] == 0
     model = icl.load_model("b")
-    tiny.close(icl.load_result("h").values, icl.ablate_heads(model, icl.RegressionTask().prompts(model, n=16)).values)
+    tiny.close(
+        icl.load_result("h").values, icl.ablate_heads(model, icl.RegressionTask().prompts(model, n=16)).values
+    )
 
     for line, message in [
         ("train --preset linear-5d --out a", "already holds a run"),

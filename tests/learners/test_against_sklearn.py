@@ -14,7 +14,9 @@ from interp_icl.learners import linear, nonlinear
 
 
 def problem(shots, seed=0, **task):
-    examples = icl.RegressionTask(**({"function": "sparse", "dim": 6, "noise": 0.3} | task)).sample(5, shots + 3, seed)
+    examples = icl.RegressionTask(**({"function": "sparse", "dim": 6, "noise": 0.3} | task)).sample(
+        5, shots + 3, seed
+    )
     return examples.xs[:, :shots].double(), examples.ys[:, :shots].double(), examples.xs[:, shots:].double()
 
 
@@ -64,7 +66,11 @@ def test_gradient_descent_and_averaging():
         optimizer.zero_grad()
         (((xs @ weights)[..., 0] - ys).square().mean(1).sum() / 2).backward()
         optimizer.step()
-    close(icl.learner("gradient-descent", 0.2, steps=4).predict(xs, ys, queries)[0], (queries @ weights)[..., 0], 1e-10)
+    close(
+        icl.learner("gradient-descent", 0.2, steps=4).predict(xs, ys, queries)[0],
+        (queries @ weights)[..., 0],
+        1e-10,
+    )
     expected = torch.einsum("pnd,pn,pqd->pq", xs, ys, queries) / 9
     close(icl.learner("averaging").predict(xs, ys, queries)[0], expected, 1e-10)
 
@@ -81,11 +87,15 @@ def test_the_fitted_network():
             return loss, weight_grads, [0 * grad for grad in bias_grads]
 
     data = problem(20, function="relu-network")
-    oracle = FromOurStart(hidden_layer_sizes=(16,), alpha=0, learning_rate_init=0.01, max_iter=15, epsilon=1e-12)
+    oracle = FromOurStart(
+        hidden_layer_sizes=(16,), alpha=0, learning_rate_init=0.01, max_iter=15, epsilon=1e-12
+    )
     close(icl.learner("network", 0.01, hidden=16, steps=15).predict(*data)[0], looped(oracle, *data), 1e-3)
 
 
 def test_tuning_finds_the_bayes_ridge():
     examples = icl.RegressionTask(dim=5, noise=1.0).sample(4000, 7)
-    tuned, _ = icl.learner("ridge").tuned(examples.xs[:, :6], examples.ys[:, :6], examples.xs[:, 6:], examples.noiseless[:, 6:])
+    tuned, _ = icl.learner("ridge").tuned(
+        examples.xs[:, :6], examples.ys[:, :6], examples.xs[:, 6:], examples.noiseless[:, 6:]
+    )
     assert tuned.settings == (1.0,)

@@ -17,7 +17,9 @@ def test_the_model_curve_is_one_evaluation_for_each_length(shape):
 
 def test_least_squares_follows_its_closed_form(tmp_path):
     model = icl.small_model(5, width=16)
-    curves = icl.error_curves(model, icl.RegressionTask().prompts(model, n=4000, shots=7), learners=["least-squares", "zero"])
+    curves = icl.error_curves(
+        model, icl.RegressionTask().prompts(model, n=4000, shots=7), learners=["least-squares", "zero"]
+    )
     close(curves.values[1].mean(-1), (1 - curves.shots / 5).clamp(min=0), 0.06)
     assert curves.best == "least squares"
     curves.save(tmp_path)
@@ -27,7 +29,9 @@ def test_least_squares_follows_its_closed_form(tmp_path):
 def test_settings_are_never_chosen_on_the_scored_prompts():
     model, task = icl.small_model(5, width=16), icl.RegressionTask(noise=1.0)
     prompts = task.prompts(model, n=40)
-    halves = [icl.error_curves(model, part, learners=["ridge"]).chosen for part in (prompts[:20], prompts[20:])]
+    halves = [
+        icl.error_curves(model, part, learners=["ridge"]).chosen for part in (prompts[:20], prompts[20:])
+    ]
     assert halves[0] == halves[1]
     own = icl.regression_prompts(model, prompts.xs, prompts.ys)
     with pytest.raises(ValueError, match="Pass tuning="):
@@ -43,4 +47,7 @@ def test_shifts_reach_the_model_and_the_learners_alike():
     by_name = {curves.condition: curves for curves in report.results.values()}
     close(by_name["inputs doubled"].values[1], 4 * by_name["in distribution"].values[1])
     assert not torch.equal(by_name["inputs doubled"].values[0], by_name["in distribution"].values[0])
-    assert by_name["twice the examples"].shots[-1] == 8 and by_name["functions seen in training"].settings["prompts"]["seen"]
+    assert (
+        by_name["twice the examples"].shots[-1] == 8
+        and by_name["functions seen in training"].settings["prompts"]["seen"]
+    )

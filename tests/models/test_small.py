@@ -25,11 +25,18 @@ shapes = st.fixed_dictionaries(
 @torch.no_grad()
 def run(model, prompts, hooks=()):
     mask = None if prompts.mask is None else prompts.mask[:, None]
-    return model.run_with_hooks(prompts.inputs, attention_mask=mask, position_ids=prompts.positions, fwd_hooks=list(hooks))
+    return model.run_with_hooks(
+        prompts.inputs, attention_mask=mask, position_ids=prompts.positions, fwd_hooks=list(hooks)
+    )
 
 
 def error(model, prompts, hooks=()):
-    return (run(model, prompts, hooks)[..., 0] - prompts.targets)[prompts.scored].square().view(len(prompts), -1).mean(1)
+    return (
+        (run(model, prompts, hooks)[..., 0] - prompts.targets)[prompts.scored]
+        .square()
+        .view(len(prompts), -1)
+        .mean(1)
+    )
 
 
 @given(shapes, st.sampled_from([1, 3]), st.sampled_from(["all", "last", "labels"]))
@@ -75,7 +82,10 @@ def test_no_label_reaches_its_own_prediction(shape, point):
 def test_many_queries_answer_as_each_would_alone(shape):
     model, examples = icl.small_model(3, width=16, **shape), TASK.sample(2, 7)
     together = icl.regression_prompts(model, examples.xs, examples.ys, queries=3)
-    alone = [icl.regression_prompts(model, examples.xs[:, [0, 1, 2, 3, q]], examples.ys[:, [0, 1, 2, 3, q]]) for q in (4, 5, 6)]
+    alone = [
+        icl.regression_prompts(model, examples.xs[:, [0, 1, 2, 3, q]], examples.ys[:, [0, 1, 2, 3, q]])
+        for q in (4, 5, 6)
+    ]
     expected = torch.stack([icl.evaluate(model, prompts).values for prompts in alone]).mean(0)
     close(icl.evaluate(model, together, scheme=shape["scheme"]).values, expected)
 
@@ -86,10 +96,16 @@ def test_attention_is_its_formula(kind):
     cache = model.run_with_cache(TASK.prompts(model, n=1, shots=3).inputs)[1]
     q, k, v, z = (cache[name, 1][0, :, 1] for name in "qkvz")
     scores = k[:5] @ q[4] / 8**0.5
-    close(z[4], {"softmax": scores.softmax(0), "linear": scores / 5, "relu": scores.relu() / 5}[kind] @ v[:5], 1e-5)
+    close(
+        z[4],
+        {"softmax": scores.softmax(0), "linear": scores / 5, "relu": scores.relu() / 5}[kind] @ v[:5],
+        1e-5,
+    )
 
 
-@pytest.mark.parametrize("shape", [{"positions": 16}, {"mlp": 0, "norm": False, "attention": "linear"}, {"mlp": 0}])
+@pytest.mark.parametrize(
+    "shape", [{"positions": 16}, {"mlp": 0, "norm": False, "attention": "linear"}, {"mlp": 0}]
+)
 @torch.no_grad()
 def test_transformer_lens_helpers(shape):
     model = icl.small_model(3, width=16, heads=2, **shape)
@@ -99,7 +115,10 @@ def test_transformer_lens_helpers(shape):
     close(cache.accumulated_resid()[-1], cache["resid_post", 2])
     close(cache.stack_head_results()[2:4].sum(0) + model.b_O[1], cache["attn_out", 1])
     close(torch.einsum("bphd,hdm->bpm", cache["z", 1], model.W_O[1]) + model.b_O[1], cache["attn_out", 1])
-    close(torch.einsum("bpm,hmd->bphd", cache["blocks.1.attn.hook_in"], model.W_Q[1]) + model.b_Q[1], cache["q", 1])
+    close(
+        torch.einsum("bpm,hmd->bphd", cache["blocks.1.attn.hook_in"], model.W_Q[1]) + model.b_Q[1],
+        cache["q", 1],
+    )
     assert model.OV.shape == (3, 2, 16, 16)
     corrupt = clean.shuffled().inputs
     patched = patching.get_act_patch_attn_head_out_all_pos(model, corrupt, cache, lambda out: out[0, -1, 0])
@@ -107,7 +126,9 @@ def test_transformer_lens_helpers(shape):
     def restore(z, hook):
         z[:, :, 1] = cache["z", 0][:, :, 1]
 
-    close(patched[0, 1], model.run_with_hooks(corrupt, fwd_hooks=[("blocks.0.attn.hook_z", restore)])[0, -1, 0])
+    close(
+        patched[0, 1], model.run_with_hooks(corrupt, fwd_hooks=[("blocks.0.attn.hook_z", restore)])[0, -1, 0]
+    )
     if not model.cfg.attn_only:  # the middle of the residual stream can be replaced whole
         hooks = [("blocks.0.hook_resid_mid", lambda x, hook: cache["resid_mid", 0].clone())]
         close(model.run_with_hooks(corrupt, fwd_hooks=hooks), output)
@@ -118,7 +139,10 @@ def test_a_categorical_output():
     prompts = icl.RegressionTask(lambda rng, xs: xs.argmax(-1), dim=3).prompts(model, n=6, shots=4)
     logprobs = run(model, prompts)[:, -1].log_softmax(-1)
     close(icl.evaluate(model, prompts).values, logprobs[range(6), prompts.ys[:, -1]])
-    close(icl.evaluate(model, prompts, metric="label_accuracy").values, (logprobs.argmax(1) == prompts.ys[:, -1]).float())
+    close(
+        icl.evaluate(model, prompts, metric="label_accuracy").values,
+        (logprobs.argmax(1) == prompts.ys[:, -1]).float(),
+    )
     with pytest.raises(ValueError, match="class numbers 0 to 2"):
         TASK.prompts(model)
 
@@ -136,8 +160,12 @@ def test_prompts_for_another_model_are_refused(llama):
 
 @pytest.mark.parametrize("method", ["mean", "resample"])
 def test_the_whole_study_runs_on_a_small_model(method):
-    model = icl.small_model(3, width=16, heads=(4, 1, 2), attention="linear", layout="merged", scheme="context")
+    model = icl.small_model(
+        3, width=16, heads=(4, 1, 2), attention="linear", layout="merged", scheme="context"
+    )
     prompts = TASK.prompts(model, n=12, shots=3)
-    fast, plain = (icl.study_heads(model, prompts, method=method, estimate=True, fast=f) for f in (True, False))
+    fast, plain = (
+        icl.study_heads(model, prompts, method=method, estimate=True, fast=f) for f in (True, False)
+    )
     close(fast["heads"].checked, plain["heads"].checked)
     assert fast["heads"].to_frame()["effect"].is_monotonic_decreasing and "x1,y1" in fast.to_html()

@@ -58,19 +58,28 @@ def test_input_distributions_and_shifts():
 
 def test_a_curriculum_keeps_the_support_in_the_active_dimensions():
     examples = icl.RegressionTask("sparse", dim=10).sample(50, 4, active=4)
-    assert not examples.xs[..., 4:].any() and (examples.parameters["w"][:, :4] != 0).sum(1).unique().tolist() == [3]
+    assert not examples.xs[..., 4:].any() and (examples.parameters["w"][:, :4] != 0).sum(
+        1
+    ).unique().tolist() == [3]
     close(examples.ys, (examples.xs @ examples.parameters["w"][..., None])[..., 0])
 
 
 def test_streams_never_meet():
     task = icl.RegressionTask()
-    draws = [task.sample(4, 2, seed, stream=s, step=step).xs for s in STREAMS for seed in (0, 1, 2**32) for step in (0, 1)]
+    draws = [
+        task.sample(4, 2, seed, stream=s, step=step).xs
+        for s in STREAMS
+        for seed in (0, 1, 2**32)
+        for step in (0, 1)
+    ]
     assert len(torch.cat(draws).unique(dim=0)) == 4 * len(draws)
 
 
 def test_a_pool_limits_training_but_not_evaluation():
     def functions(**options):
-        return {tuple(w) for w in icl.RegressionTask(pool=6).sample(200, 2, **options).parameters["w"].tolist()}
+        return {
+            tuple(w) for w in icl.RegressionTask(pool=6).sample(200, 2, **options).parameters["w"].tolist()
+        }
 
     pool = functions(stream="training")
     assert len(pool) == 6 and pool == functions(stream="training", step=9) == functions(seen=True)
@@ -82,7 +91,9 @@ def test_a_users_sampler():
         offset = rng.standard_normal(len(xs))
         return (xs**2).sum(-1) + offset[:, None], {"offset": offset}
 
-    examples = icl.RegressionTask(shifted_square, inputs=lambda rng, shape: rng.integers(3, size=shape)).sample(4, 3)
+    examples = icl.RegressionTask(
+        shifted_square, inputs=lambda rng, shape: rng.integers(3, size=shape)
+    ).sample(4, 3)
     close(examples.ys, examples.xs.square().sum(-1) + examples.parameters["offset"][:, None])
     with pytest.raises(ValueError, match=r"returned shape \(4, 3, 5\)"):
         icl.RegressionTask(lambda rng, xs: xs).sample(4, 3)

@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import signal
 import subprocess
@@ -29,7 +28,11 @@ QUICK = icl.TrainConfig(
 
 
 def weights(run):
-    return {name: tensor for name, tensor in load_file(run / "model.safetensors").items() if name != "trainer/seconds"}
+    return {
+        name: tensor
+        for name, tensor in load_file(run / "model.safetensors").items()
+        if name != "trainer/seconds"
+    }
 
 
 def assert_same(one, other):
@@ -47,13 +50,22 @@ def at_step(monkeypatch, step, action):
     monkeypatch.setattr(Objective, "batch", watched)
 
 
-@pytest.mark.parametrize("changes", [{}, {"model": {"layout": "merged", "scheme": "context"}, "queries": 4, "optimizer": {"name": "adamw"}}])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"model": {"layout": "merged", "scheme": "context"}, "queries": 4, "optimizer": {"name": "adamw"}}],
+)
 def test_training_learns_in_context(tmp_path, changes):
     before = torch.get_rng_state()
-    config = QUICK.changed(steps=400, batch_size=64, log_every=200, checkpoint_every=200, min_shots=3, **changes)
+    config = QUICK.changed(
+        steps=400, batch_size=64, log_every=200, checkpoint_every=200, min_shots=3, **changes
+    )
     run = icl.train(config, tmp_path)
     model = icl.load_model(run)
-    assert torch.equal(before, torch.get_rng_state()) and run.config == config and run.checkpoints == [0, 200, 400]
+    assert (
+        torch.equal(before, torch.get_rng_state())
+        and run.config == config
+        and run.checkpoints == [0, 200, 400]
+    )
     prompts = config.task.prompts(model, shots=6)
     scores = icl.evaluate(model, prompts)
     assert scores.mean / 3 < 0.35 and icl.evaluate(model, prompts.random_labels()).mean / 3 > 0.9
@@ -66,7 +78,7 @@ def test_training_learns_in_context(tmp_path, changes):
 
 def test_kill_9_and_resume_across_a_curriculum(tmp_path):
     config = QUICK.changed(steps=600, checkpoint_every=20, log_every=100, curriculum={"steps": 580})
-    program = f"import interp_icl as icl, json; icl.train(json.loads({json.dumps(config.to_dict())!r}), {str(tmp_path / 'a')!r})"
+    program = f"import interp_icl as icl; icl.train({config.to_dict()!r}, {str(tmp_path / 'a')!r})"
     with subprocess.Popen([sys.executable, "-c", program]) as process:
         while process.poll() is None and 60 not in icl.Run(tmp_path / "a").checkpoints:
             time.sleep(0.01)
@@ -117,7 +129,10 @@ def test_a_finished_run_continues_as_a_new_one(tmp_path):
     child = icl.train(constant.changed(steps=60), tmp_path / "b", start_from=parent)
     assert_same(child.path, icl.train(constant.changed(steps=60), tmp_path / "c").path)
     assert child.log()["step"].tolist() == [40, 50, 60] and weights(parent.path)["trainer/step"] == 40
-    for changes, message in [({}, "must be more"), ({"steps": 60, "model": {"attention": "relu"}}, "model.attention")]:
+    for changes, message in [
+        ({}, "must be more"),
+        ({"steps": 60, "model": {"attention": "relu"}}, "model.attention"),
+    ]:
         with pytest.raises(ValueError, match=message):
             icl.train(constant.changed(**changes), tmp_path / "d", start_from=parent)
     assert not (tmp_path / "d").exists()
@@ -143,7 +158,9 @@ def test_damaged_checkpoints(tmp_path):
     whole, tensors = path.read_bytes(), {name: tensor.clone() for name, tensor in load_file(path).items()}
     damages = {
         "truncated": lambda: path.write_bytes(whole[:-50]),
-        "lacks the weight 'read_in.bias'": lambda: save_file({k: v for k, v in tensors.items() if k != "read_in.bias"}, path),
+        "lacks the weight 'read_in.bias'": lambda: save_file(
+            {k: v for k, v in tensors.items() if k != "read_in.bias"}, path
+        ),
         "does not fit": lambda: save_file(tensors | {"read_in.bias": torch.zeros(3)}, path),
         "NaN": lambda: save_file(tensors | {"read_in.bias": torch.full((16,), torch.nan)}, path),
         "is missing": path.unlink,
@@ -176,7 +193,9 @@ def test_bad_configs(tmp_path, text, message):
 
 
 def test_a_run_with_a_users_sampler_and_classes(tmp_path):
-    config = QUICK.changed(task={"function": lambda rng, xs: xs[..., 0] > 0}, model={"classes": 2}, precision="bfloat16")
+    config = QUICK.changed(
+        task={"function": lambda rng, xs: xs[..., 0] > 0}, model={"classes": 2}, precision="bfloat16"
+    )
     model = icl.load_model(icl.train(config, tmp_path))
     assert icl.evaluate(model, config.task.prompts(model), metric="accuracy").mean > 0.9
     with pytest.raises(ValueError, match="your own sampler"):
@@ -185,8 +204,13 @@ def test_a_run_with_a_users_sampler_and_classes(tmp_path):
 
 def test_muon_agrees_with_pytorchs():
     generator = torch.Generator().manual_seed(0)
-    ours, theirs = ([torch.nn.Parameter(torch.ones(shape)) for shape in [(8, 24), (24, 8), (16, 16)]] for _ in range(2))
-    optimizers = Muon(ours, 0.1, 0.9, 0.1), torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    ours, theirs = (
+        [torch.nn.Parameter(torch.ones(shape)) for shape in [(8, 24), (24, 8), (16, 16)]] for _ in range(2)
+    )
+    optimizers = (
+        Muon(ours, 0.1, 0.9, 0.1),
+        torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    )
     for _ in range(3):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = torch.randn(one.shape, generator=generator)
