@@ -47,4 +47,5 @@ def _changes(text: str) -> dict[str, str | int]:
     entries = [entry.strip().partition("=") for entry in text.split(",")]
     if not all(key and value for key, _, value in entries):
         raise ValueError(f"Cannot read the shift {text!r}. Write it as scale=3, or as noise=1,shots=30.")
-    return {key: int(value) if value.isdecimal() else value for key, _, value in entries}
+    truths = {"true": True, "false": False}
+    return {k: int(text) if text.isdecimal() else truths.get(text.lower(), text) for k, _, text in entries}

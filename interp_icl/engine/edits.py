@@ -13,7 +13,7 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.models.anatomy import PAIR_SITES, SITES, Place, check_model, hook_point, is_live, units
-from interp_icl.prompts.core import Positions, Prompts
+from interp_icl.prompts.core import Positions, Prompts, digest, positions_name
 
 
 class Lookup(NamedTuple):
@@ -80,9 +80,11 @@ class Edit:
 
     def __str__(self) -> str:
         heads = "" if self.heads is None else f", heads {list(self.heads)}"
-        where = self.positions if isinstance(self.positions, str) else "masked"
+        where = f"at {positions_name(self.positions)} positions"
+        where += "" if self.keys is None else f", to {positions_name(self.keys)} keys"
         value = f" ({self.value:g})" if isinstance(self.value, int | float) else ""
-        return f"{self.operation}{value} {self.site} in layer {self.layer}{heads}, at {where} positions"
+        value = f" (tensor {digest(self.value)[:8]})" if isinstance(self.value, Tensor) else value
+        return f"{self.operation}{value} {self.site} in layer {self.layer}{heads}, {where}"
 
 
 Variant = Sequence[Edit]

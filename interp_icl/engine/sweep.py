@@ -55,6 +55,7 @@ class Engine:
         self.standing = standing_edits(model)
         self.modules = list(model.original_model.modules())
         self._paths: dict[str, None] = {}
+        self._first_roles: Tensor | None = None
 
     def describe(self, prompts: Prompts) -> dict[str, Any]:
         """What a result records about the model, the prompts and the way they were run."""
@@ -97,6 +98,16 @@ class Engine:
         """Refuse prompts that do not suit the model, and edits that would not fire."""
         prompts.origin.check(self.model, prompts)
         check_context(int(prompts.positions[prompts.real].max()) + 1, self.model.cfg.n_ctx)
+        if self._first_roles is None:
+            self._first_roles, edits = prompts.roles, [*self.standing, *edits]
+        else:  # a control or a subset may lack the tokens that a standing edit found in the given prompts
+            edits = [edit for edit in edits if edit not in self.standing]
+            masked = any(isinstance(w, Tensor) for e in self.standing for w in (e.positions, e.keys))
+            if masked and not torch.equal(prompts.roles, self._first_roles):
+                raise ValueError(
+                    "This analysis also runs prompts other than the given ones, which an edit's position "
+                    "mask does not fit. Give the edit's positions as a role."
+                )
         selecting = {id(where): (where, edit) for edit in edits for where in (edit.positions, edit.keys)}
         for where, edit in selecting.values():
             if where is not None and not prompts.select(where).any():

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from interp_icl.checks import one_of
+from interp_icl.checks import one_of, whole_number
 from interp_icl.engine.edits import Edit, Source
 from interp_icl.engine.metrics import LOWER_IS_BETTER, MetricLike, metric_name
 from interp_icl.engine.sources import Donors, RoleMeans
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import head_counts
 from interp_icl.prompts.alignment import kinds
-from interp_icl.prompts.core import Positions, Prompts, Scheme
+from interp_icl.prompts.core import Positions, Prompts, Scheme, positions_name
 from interp_icl.results.heads import Head
 
 
@@ -69,7 +69,7 @@ class Ablator:
         seed: int = 0,
     ) -> Ablator:
         one_of("method", method, ("zero", "mean", "resample"))
-        prompts = prompts.under(scheme)
+        prompts, seed = prompts.under(scheme), whole_number("seed", seed, 0)
         metric_name(metric, prompts)
         engine.check(prompts, [Edit("z", 0, positions=positions)])
         value: float | Source = 0.0
@@ -122,7 +122,7 @@ class Ablator:
         name = metric_name(self.metric, self.prompts)
         about = {
             "method": self.method,
-            "positions": self.positions if isinstance(self.positions, str) else "chosen",
+            "positions": positions_name(self.positions),
             "metric": name,
             "lower_is_better": name in LOWER_IS_BETTER,
             "reference": None if self.reference is None else self.reference.describe(),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.catalog import Learner, learner
 from interp_icl.models.anatomy import describe_model
 from interp_icl.progress import progress_bar
+from interp_icl.prompts.core import Scheme
 from interp_icl.prompts.vectors import Examples, RegressionPrompts, reader_of
 from interp_icl.results.base import Result
 from interp_icl.results.curves import ErrorCurves
@@ -30,6 +31,7 @@ def error_curves(
     learners: Sequence[str | Learner] | None = None,
     tuning: RegressionPrompts | None = None,
     shots: Sequence[int] | None = None,
+    scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> ErrorCurves:
     """The error of predicting each prompt's point ``k`` from its first ``k``, for the model and for learners.
@@ -44,6 +46,7 @@ def error_curves(
     engine = Engine(model, **options)
     if not isinstance(prompts, RegressionPrompts) or prompts.origin.reader.classes:
         raise ValueError("Error curves are for regression prompts with numeric labels. Use icl.evaluate.")
+    prompts = cast(RegressionPrompts, prompts.under(scheme))
     task, most = prompts.origin.task, prompts.origin.shots
     spaced = torch.linspace(0, most, _MOST_POINTS).round().long().tolist() if shots is None else shots
     counts = sorted({whole_number("Each of shots", count, 0, most) for count in spaced})
@@ -142,6 +145,7 @@ def study_regression(
     seed: int = 0,
     shifts: Mapping[str, Mapping[str, Any]] | None = None,
     learners: Sequence[str | Learner] | None = None,
+    scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Report:
     """Error curves in and out of distribution. ``interp-icl eval`` is this.
@@ -170,6 +174,6 @@ def study_regression(
         conditions[name] = task.shifted(**own).prompts(model, n, seed=seed, **layout)
     results: dict[str, Result] = {}
     for index, (name, prompts) in enumerate(conditions.items()):
-        curves = error_curves(model, prompts, learners=learners, **options)
+        curves = error_curves(model, prompts, learners=learners, scheme=scheme, **options)
         results[f"shift_{index}" if index else "errors"] = replace(curves, condition=name)
     return Report(f"{describe_model(model)['name']} on {task.name}, {task.dim} dimensions", results, "errors")

@@ -86,10 +86,18 @@ def bridged(network: SmallTransformer, name: str) -> TransformerBridge:
             block.attn.config = copy.copy(model.cfg)
             block.attn.config.n_heads, block.attn.config.d_head = own
             block.attn._setup_qkv_hook_reshaping()
+    # TransformerLens's weight processing is made for language models: centring one output would zero it.
+    vars(model)["process_weights"] = _keep_weights
     return model.eval()
 
 
+def _keep_weights(*_: Any, **__: Any) -> None:
+    return None
+
+
+@torch.inference_mode(False)
 def small_model(dim: int, *, seed: int = 0, **shape: Any) -> TransformerBridge:
     """An untrained small model for inputs of ``dim`` dimensions. ``shape`` takes ``ModelConfig``'s fields."""
     config = from_dict(ModelConfig, shape, "the model's settings")
-    return bridged(SmallTransformer(config, whole_number("dim", dim, 1), seed), "untrained small model")
+    network = SmallTransformer(config, whole_number("dim", dim, 1), whole_number("seed", seed, 0))
+    return bridged(network, "untrained small model")

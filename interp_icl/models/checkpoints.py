@@ -62,7 +62,8 @@ def read_about(folder: Path) -> dict[str, Any]:
     if not is_run(folder):
         raise FileNotFoundError(f"{folder} is not a training run: it has no {ABOUT}.")
     about = read_json(folder / ABOUT)
-    if missing := {"config", "first_step", "parent"} - set(about):
+    missing = {"config", "first_step", "parent"} - set(about)
+    if missing := missing or {"model", "task", "optimizer", "shots"} - set(about["config"]):
         raise ValueError(f"{folder / ABOUT} is damaged: it lacks {min(missing)!r}.")
     return about
 
@@ -94,4 +95,6 @@ def load_network(folder: Path, step: int | None) -> tuple[SmallTransformer, dict
         raise ValueError(f"{folder} did not keep step {step}. It kept: {kept_steps(folder) or 'none'}.")
     network = SmallTransformer(from_dict(ModelConfig, config["model"], "[model]"), config["task"]["dim"])
     state = restore(network, folder / LATEST if step is None else kept_path(folder, step))
-    return network, config | {"step": int(state["step"])}
+    return network, config | {"step": int(state["step"])} | {
+        key: about[key] for key in ("first_step", "parent")
+    }

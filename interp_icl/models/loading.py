@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformer_lens import TransformerBridge
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import (
@@ -20,6 +21,7 @@ from interp_icl.models.checkpoints import is_run, load_network
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
 
+@torch.inference_mode(False)  # weights made in inference mode could never take a gradient
 def load_model(
     source: Any,
     *,
@@ -68,8 +70,13 @@ def load_model(
     else:
         name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else os.fspath(source)
         require_decoder(_config(name, revision))
+        if tokenizer is None and Path(name).is_dir() and not any(Path(name).glob("*token*")):
+            raise ValueError(f"The folder {name} has no tokenizer. Save one there, or pass tokenizer=.")
     with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
-        model = TransformerBridge.boot_transformers(name, revision=revision, **options)
+        try:
+            model = TransformerBridge.boot_transformers(name, revision=revision, **options)
+        except SafetensorError as error:
+            raise ValueError(f"The weights of {name} are truncated or damaged ({error}).") from None
     model.cfg.revision = revision
     return model.eval()
 
@@ -77,7 +84,9 @@ def load_model(
 def usable_device(device: str | torch.device) -> torch.device:
     """The device, if this machine has it."""
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros(1, device=device)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
 

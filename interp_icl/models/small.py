@@ -171,6 +171,7 @@ class SmallTransformer(nn.Module):
                     nn.init.zeros_(module.bias)
             if self.places is not None:
                 nn.init.normal_(self.places.weight, std=0.1)
+        self.float()
 
     def forward(
         self,

@@ -11,9 +11,10 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from interp_icl.checks import one_of
+from interp_icl.checks import one_of, whole_number
 
 MAX_PROMPTS = 100_000
+HAND_SET = "A mask set by hand cannot be carried to other prompts. Set it with scheme=."
 
 
 class Role(IntEnum):
@@ -171,13 +172,13 @@ class Prompts:
         return self._control("zero-shot", 0)
 
     def _control(self, kind: str, seed: int) -> Prompts:
-        changed = self.arrange(self.origin.control(kind, seed))
+        changed = self.arrange(self.origin.control(kind, whole_number("seed", seed, 0)))
         return replace(changed, settings=self.settings | changed.settings | {"control": kind})
 
     def arrange(self, rebuilt: Prompts) -> Prompts:
         """Put prompts that ``origin`` has made anew under the same schemes as these."""
-        if self.mask is not None and rebuilt.mask is None and not self.schemes:
-            raise ValueError("A mask set by hand cannot be carried to other prompts. Set it with scheme=.")
+        if self.mask is not None and not self.schemes:
+            raise ValueError(HAND_SET)
         for scheme in self.schemes:
             rebuilt = rebuilt.under(scheme)
         return rebuilt
@@ -199,14 +200,11 @@ class Prompts:
 
     def describe(self) -> dict[str, Any]:
         """The settings, with a digest that tells whether two results used the same prompts."""
-        digest = hashlib.sha256()
-        for tensor in (self.inputs[self.real], self.lengths, self.targets[self.scored]):
-            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
         shots = sorted(set(self.shots.tolist()))
         return self.settings | {
             "n": len(self),
             "shots": shots[0] if len(shots) == 1 else shots,
-            "digest": digest.hexdigest()[:16],
+            "digest": digest(self.inputs[self.real], self.lengths, self.targets[self.scored]),
         }
 
     def __repr__(self) -> str:
@@ -242,6 +240,19 @@ SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {"causal": causal, "context":
 
 Scheme = str | Callable[[Prompts], Prompts]
 """A name from ``SCHEMES``, or a function from prompts to prompts that sets the mask and the positions."""
+
+
+def digest(*tensors: Tensor) -> str:
+    """A short fingerprint of some tensors' contents."""
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]
+
+
+def positions_name(positions: Positions) -> str:
+    """How a result records positions, so that two masks can be told apart."""
+    return positions if isinstance(positions, str) else f"masked ({digest(positions)[:8]})"
 
 
 def equality_ids(keys: Sequence[Any]) -> Tensor:

@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -97,6 +98,13 @@ class TextOrigin(TokenOrigin):
         first = versions[0]
         if all(torch.equal(v.inputs, first.inputs) and v.scored.sum() == len(v) for v in versions):
             return Choices(correct, torch.stack([v.targets[v.scored] for v in versions], 1), [])
+        spelt = {a: v.targets[0][v.scored[0]].tolist() for a, v in zip(self.answers, versions, strict=True)}
+        for short, long in permutations(spelt, 2):
+            if spelt[long][: len(spelt[short])] == spelt[short]:
+                raise ValueError(
+                    f"The tokens of the choice {short!r} begin those of {long!r}, which could then never be "
+                    "the more probable. End each answer with a mark such as '.', or use logprob or accuracy."
+                )
         return Choices(correct, None, versions)
 
 

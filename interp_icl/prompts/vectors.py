@@ -12,7 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.core import MAX_PROMPTS, SCHEMES, Choices, Origin, Prompts, Role, check_context
+from interp_icl.prompts.core import (
+    HAND_SET,
+    MAX_PROMPTS,
+    SCHEMES,
+    Choices,
+    Origin,
+    Positions,
+    Prompts,
+    Role,
+    check_context,
+)
 
 MAX_TOKENS = 8192
 """The context of a model without position embeddings."""
@@ -116,10 +126,26 @@ class RegressionPrompts(Prompts):
             positions=index.clamp(max=int((~asks).sum())).expand_as(self.roles),
         )
 
+    def select(self, positions: Positions) -> Tensor:
+        """Each of several queries is the last token before its own answer."""
+        return super().select("query" if isinstance(positions, str) and positions == "last" else positions)
+
+    def arrange(self, rebuilt: Prompts) -> Prompts:
+        if not self.schemes and not self._as_built():
+            raise ValueError(HAND_SET)
+        return super().arrange(rebuilt) if self.schemes else rebuilt
+
+    def _as_built(self) -> bool:
+        built = cast(VectorOrigin, self.origin.subset([0])).build()
+        causal = self.mask is None and built.mask is None
+        return bool((self.positions == built.positions).all()) and (
+            causal or bool((self.visible() == built.visible()).all())
+        )
+
     def growing(self, counts: Sequence[int]) -> Iterator[Prompts]:
         """Prompts whose scored positions, in order, predict each count's point from those before it."""
         origin = self.origin
-        if origin.reader.predicts_every_example and not self.schemes:
+        if origin.reader.predicts_every_example and not self.schemes and self._as_built():
             longest = replace(
                 origin, examples=origin.examples.points(slice(counts[-1] + 1)), shots=counts[-1]
             )

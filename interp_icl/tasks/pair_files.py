@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from zipfile import BadZipFile
 from interp_icl.prompts.text import Pair
 
 MAX_BYTES = 200 * 2**20
+_SEPARATORS = "\t;,|"  # where several fit, the one that is rarer inside a cell comes first
+_CHOOSE = "Name the columns with columns=(INPUT, OUTPUT), or --columns INPUT OUTPUT."
 _HEADER_SEARCH = 50  # the header is among this many non-empty rows
 
 
@@ -43,8 +46,10 @@ def read_pairs(path: Path, columns: Sequence[str] | None, header: bool, sheet: s
         if suffix in (".json", ".jsonl", ".ndjson"):
             return _from_json(_text(path), suffix != ".json", columns)
         if suffix in (".csv", ".tsv", ".tab", ".txt"):
-            return _from_delimited(_text(path), "\t,;|" if suffix != ".csv" else ",;\t|", columns, header)
+            return _from_delimited(_text(path), columns, header)
         raise ValueError("its name must end in .csv, .tsv, .txt, .json, .jsonl or .xlsx.")
+    except (BadZipFile, SyntaxError, zlib.error):  # an XML error is a SyntaxError
+        raise ValueError(f"Cannot read {path}: it is not an xlsx workbook, or it is damaged.") from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
@@ -72,19 +77,25 @@ def _filled(cells: list[str]) -> list[int]:
     return [index for index, cell in enumerate(cells) if cell]
 
 
-def _from_table(table: Table, columns: Sequence[str] | None, header: bool) -> Found:
+def _from_table(table: Table, columns: Sequence[str] | None, header: bool, keyed: bool = False) -> Found:
+    """``keyed`` says that the header is not a row of the file, so no row can be a repeat of it."""
     located = _locate(table, columns) if header else None
+    if located is not None and columns is None:  # "input" and "output" are also a pair of antonyms
+        above = sum(_filled(cells) == sorted(located[1]) for _, cells in table[: located[0]])
+        if above > 1 or (above and located[1] != sorted(located[1])):
+            raise ValueError(f"{table[located[0]][0]} could be the header or a pair. {_CHOOSE}")
     if located is None:
         # Rows of one cell above the table are titles.
         start = next((i for i, (_, cells) in enumerate(table) if len(_filled(cells)) > 1), None)
         if start is None:
             raise ValueError("it has no row with two columns.")
+        if start and not header:
+            raise ValueError(f"{table[0][0]} has only one cell, and without a header it must be a pair.")
         cells = table[start][1]
         if columns is not None or len(_filled(cells)) != 2:
             wanted = " and ".join(map(repr, columns or ("input", "output")))
             raise ValueError(
-                f"it has no columns named {wanted}. Its first row is {[c for c in cells if c]}. "
-                "Choose two with columns=(INPUT, OUTPUT), or --columns INPUT OUTPUT."
+                f"it has no columns named {wanted}. Its first row is {[c for c in cells if c]}. " + _CHOOSE
             )
         used = _filled(cells)
         if header and (cells[used[0]].casefold() == "output" or cells[used[1]].casefold() == "input"):
@@ -95,7 +106,7 @@ def _from_table(table: Table, columns: Sequence[str] | None, header: bool) -> Fo
     names = [heading[column] for column in used] if header else ["first", "second"]
     pairs = []
     for place, cells in table[start + header :]:
-        if header and cells == heading:
+        if header and not keyed and cells == heading:
             continue
         if _filled(cells)[-1] > _filled(heading)[-1]:
             raise ValueError(f"{place} has more cells than the header. Quote cells that hold the separator.")
@@ -111,23 +122,33 @@ def _from_table(table: Table, columns: Sequence[str] | None, header: bool) -> Fo
     return pairs, names
 
 
-def _from_delimited(text: str, separators: str, columns: Sequence[str] | None, header: bool) -> Found:
+def _from_delimited(text: str, columns: Sequence[str] | None, header: bool) -> Found:
     def rows(separator: str, source: str, strict: bool) -> Table:
         reader = csv.reader(io.StringIO(source), delimiter=separator, skipinitialspace=True, strict=strict)
         table = []
         try:
             for cells in reader:
+                if strict and any("\n" in cell and "\t" in cell for cell in cells) and separator == "\t":
+                    raise csv.Error("it joins several rows")
                 if any(stripped := [cell.strip() for cell in cells]):
                     table.append((f"line {reader.line_num}", stripped))
         except csv.Error as error:
             raise ValueError(f"a quotation mark is unbalanced by line {reader.line_num} ({error}).") from None
         return table
 
-    def fit(separator: str) -> tuple[bool, int]:
-        sample = rows(separator, text[:100_000], strict=False)
-        return _locate(sample, columns) is not None, sum(len(_filled(cells)) > 1 for _, cells in sample)
-
-    return _from_table(rows(max(separators, key=fit), text, strict=True), columns, header)
+    samples = {separator: rows(separator, text[:100_000], strict=False) for separator in _SEPARATORS}
+    named = [separator for separator, sample in samples.items() if _locate(sample, columns)]
+    split = {s: sum(len(_filled(cells)) > 1 for _, cells in sample) for s, sample in samples.items()}
+    most = max(split.values())  # a title or two may hold another separator
+    separator = next(iter(named or [s for s in split if split[s] >= max(most - 2, most * 0.6)]))
+    if header and not named:
+        first, *rest = [
+            line for line in text[:100_000].splitlines() if separator in line.strip(separator)
+        ] or [""]
+        prose = f"{separator} "
+        if prose in first and '"' not in first and sum(prose in line for line in rest) < len(rest) / 2:
+            raise ValueError(f"the line {first!r} could be a title or the header. {_CHOOSE}")
+    return _from_table(rows(separator, text, strict=True), columns, header)
 
 
 def _from_json(text: str, lines: bool, columns: Sequence[str] | None) -> Found:
@@ -154,10 +175,17 @@ def _from_json(text: str, lines: bool, columns: Sequence[str] | None) -> Found:
     else:
         data = parse(text, 0)
     if isinstance(data, dict):
+        nested = list(data.values())
+        if len(nested) > 1 and all(isinstance(v, dict) and list(v) == list(nested[0]) for v in nested):
+            if _locate([("", list(data))], columns):  # pandas: {"input": {"0": ...}, "output": {"0": ...}}
+                data = {name: list(column.values()) for name, column in data.items()}
+            else:
+                data = {"records": nested}
         lists = {name: value for name, value in data.items() if isinstance(value, list)}
+        sizes = {len(column) for column in lists.values()}
         if len(lists) == 1:  # {"data": [...]}
             [data] = lists.values()
-        elif lists and len({len(column) for column in lists.values()}) == 1:  # {"input": [...], ...}
+        elif len(sizes) == 1 and (min(sizes) > len(lists) or _locate([("", list(lists))], columns)):
             data = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
         else:  # {"hot": "cold", ...}
             data = [list(entry) for entry in data.items()]
@@ -170,7 +198,7 @@ def _from_json(text: str, lines: bool, columns: Sequence[str] | None) -> Found:
         data = [[record.get(name) for name in names] for record in data]
     table = [(f"record {index}", [cell(value) for value in row]) for index, row in enumerate(data, 1)]
     table = [row for row in [("the keys", names), *table] if any(row[1])]
-    return _from_table(table, columns, bool(names) or _locate(table[:1], columns) is not None)
+    return _from_table(table, columns, bool(names) or _locate(table[:1], columns) is not None, bool(names))
 
 
 def _workbook_cell(cell: Any) -> str:
@@ -193,7 +221,7 @@ def _from_workbook(path: Path, columns: Sequence[str] | None, header: bool, shee
 
     try:
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (BadZipFile, KeyError):
+    except KeyError:
         raise ValueError("it is not an xlsx workbook.") from None
     try:
         if sheet is not None and sheet not in book.sheetnames:

@@ -163,6 +163,9 @@ class RegressionTask:
         """
         points = whole_number("shots", shots, 0) + whole_number("queries", queries, 1)
         reader_of(model).check(self.dim, shots)
+        if seen not in (True, False):
+            raise ValueError(f"seen must be true or false, not {seen!r}.")
+        seed, seen = whole_number("seed", seed, 0), bool(seen)
         about = {"task": self.name, "seed": seed, "seen": seen, "distribution": self.to_dict()}
         return prompts_for(model, self.sample(n, points, seed, seen=seen), queries, about, self)
 

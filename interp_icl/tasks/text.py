@@ -101,7 +101,8 @@ class TextTask:
                 f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "
                 f"and {self.name!r} has {len(pairs)}."
             )
-        rng = random.Random(whole_number("seed", seed, 0))
+        seed = whole_number("seed", seed, 0)
+        rng = random.Random(seed)
         options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
         options["choices"] = [output for _, output in pairs] if choices is None else choices
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.

@@ -194,7 +194,7 @@ class _Trainer:
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             return None
         error, low, high = self.objective.error()
-        if error != error:
+        if not error < self.ceiling:
             return None
         if self._keeps():
             checkpoints.write_tensors(

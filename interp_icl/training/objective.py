@@ -40,7 +40,7 @@ class Objective:
         """Squared error over the task's error scale, or cross-entropy, at the scored positions [prompt]."""
         device, columns = self.network.read_in.weight.device, prompts.scored[0].nonzero()[:, 0]
         outputs = self.network(
-            prompts.inputs.to(device),
+            prompts.inputs.to(self.network.read_in.weight),
             None if prompts.mask is None else prompts.mask[:1, None].to(device),
             prompts.positions[:1].to(device),
             logits_to_keep=columns.to(device),

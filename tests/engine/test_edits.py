@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -112,3 +113,22 @@ def test_the_model_is_left_as_it_was(fast, failure, monkeypatch):
         with pytest.raises(failure):
             icl.ablate_heads(model, prompts, fast=fast)
     assert state(model) == before
+
+
+def test_standing_edits_on_derived_prompts(llama):
+    prompts = tiny.prompts(llama)
+    intact = icl.evaluate_controls(llama, prompts).values
+    with icl.editing(llama, icl.Edit("z", 0, positions="labels")):
+        edited = icl.evaluate_controls(llama, prompts).values
+    assert torch.equal(edited[:, -1], intact[:, -1]) and not torch.equal(edited[:, 0], intact[:, 0])
+    masked = icl.Edit("z", 0, positions=prompts.select("labels"))
+    with pytest.raises(ValueError, match="as a role"), icl.editing(llama, masked):
+        icl.ablate_heads(llama, prompts, method="resample")
+
+
+def test_two_masks_are_recorded_apart(llama, tmp_path):
+    prompts = tiny.prompts(llama, seed=np.int64(1))
+    effects = icl.ablate_heads(llama, prompts, positions=prompts.select("labels"), seed=np.int64(2))
+    effects.save(tmp_path)
+    with pytest.raises(ValueError, match="made with positions"):
+        icl.ablate_top_heads(llama, prompts, effects=effects, positions=prompts.select("inputs"))

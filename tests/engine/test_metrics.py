@@ -96,3 +96,9 @@ def test_the_fast_product_and_its_gradient(gelu, transposed):
     close(frozen_linear(x.detach(), weight, bias, gelu), expected, 1e-5)
     found = frozen_linear(x, weight, bias, gelu)
     close(torch.autograd.grad(found.square().sum(), x), torch.autograd.grad(expected.square().sum(), x), 1e-4)
+
+
+def test_a_choice_that_could_never_win_is_refused(llama):
+    prompts = icl.text_prompts(llama, [([("one", "1")], "ten", "10")])
+    with pytest.raises(ValueError, match="'1' begin those of '10'"):
+        icl.evaluate(llama, prompts, metric="label_accuracy")

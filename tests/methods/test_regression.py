@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import close
@@ -50,4 +52,15 @@ def test_shifts_reach_the_model_and_the_learners_alike():
     assert (
         by_name["twice the examples"].shots[-1] == 8
         and by_name["functions seen in training"].settings["prompts"]["seen"]
+    )
+
+
+def test_a_hand_set_mask_is_never_dropped():
+    model = icl.small_model(3, width=16)
+    prompts = icl.RegressionTask(dim=3).prompts(model, n=4, shots=3)
+    with pytest.raises(ValueError, match="set by hand"):
+        icl.error_curves(model, replace(prompts, mask=torch.eye(7).bool().expand(4, -1, -1)))
+    curves = icl.error_curves(model, prompts, scheme="context", learners=[])
+    assert torch.allclose(
+        curves.values[0, -1].float() * 3, icl.evaluate(model, prompts, scheme="context").values
     )

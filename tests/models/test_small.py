@@ -169,3 +169,13 @@ def test_the_whole_study_runs_on_a_small_model(method):
     )
     close(fast["heads"].checked, plain["heads"].checked)
     assert fast["heads"].to_frame()["effect"].is_monotonic_decreasing and "x1,y1" in fast.to_html()
+
+
+def test_compatibility_mode_and_inference_mode_change_nothing():
+    with torch.inference_mode():
+        model = icl.small_model(3, width=16)
+    prompts = icl.RegressionTask(dim=3).prompts(model, n=4, shots=3)
+    before = icl.estimate_heads(model, prompts)
+    model.enable_compatibility_mode(disable_warnings=True)
+    close(icl.estimate_heads(model, prompts).values, before.values)
+    close(icl.evaluate(model, prompts).values, before.baseline)

@@ -4,6 +4,7 @@ import io
 import json
 
 import openpyxl
+import pandas as pd
 import pytest
 
 import interp_icl as icl
@@ -34,6 +35,8 @@ def test_tables_as_people_save_them(tmp_path, separator, header, above):
         [["input", "output"], *PAIRS],
         dict(PAIRS),
         {"data": RECORDS},
+        pd.DataFrame(RECORDS).to_dict(),
+        pd.DataFrame(RECORDS).to_dict("index"),
         {"input": [*dict(PAIRS)], "output": [*dict(PAIRS).values()]},
     ],
 )
@@ -98,9 +101,22 @@ def test_workbooks(tmp_path):
         ("p.json", '{"a": "b", "a": "c"}', "repeats a key"),
         ("p.jsonl", '{"input": "a", "output": "b"}\n{oops}', "line 2 is not valid JSON"),
         ("p.xlsx", "input,output", "not an xlsx workbook"),
+        ("p.csv", "word,opposite\nhot,cold\ninput,output\nup,down\n", "line 3 could be the header or a pair"),
+        ("p.csv", "word,opposite\noutput,input\nup,down\n", "line 2 could be the header or a pair"),
+        ("p.csv", "Pairs, second try\nword,opposite\nup,down\n", "could be a title or the header"),
+        ("p.tsv", 'input\toutput\n"\tquote\na\tb\ninch\t"\n', "quotation mark"),
+        ("p.json", '{"hot": ["cold"], "up": ["down"]}', "a list or an object"),
         ("p.pdf", "x", "must end in"),
     ],
 )
 def test_errors_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+def test_no_pair_is_lost_or_cut_in_the_wrong_place(tmp_path):
+    assert read(tmp_path, "p.csv", "Name;Preis, EUR\nApfel;1,50\n") == [("Apfel", "1,50")]
+    assert read(tmp_path, "p.json", '[{"input": "input", "output": "output"}]') == [("input", "output")]
+    assert read(tmp_path, "p.csv", "x,y\na,b\ninput,output\n", columns=("x", "y"))[1] == ("input", "output")
+    with pytest.raises(ValueError, match="line 1 has only one cell"):
+        read(tmp_path, "p.csv", "a,\nb,c\n", header=False)

@@ -224,3 +224,18 @@ def test_muon_agrees_with_pytorchs():
 def test_mixed_precision_on_a_gpu(tmp_path):
     errors = icl.train(QUICK.changed(steps=400, batch_size=64), tmp_path, device="cuda").log()["error"]
     assert errors.iloc[-1] < 0.4
+
+
+def test_a_blow_up_in_the_final_step_is_not_saved_as_good(tmp_path, monkeypatch):
+    at_step(monkeypatch, 39, lambda objective: objective.network.read_out.bias.data.fill_(1e4))
+    with pytest.raises(icl.DivergenceError, match="from step 30"):
+        icl.train(QUICK, tmp_path)
+
+
+def test_the_callers_default_dtype_does_not_matter(tmp_path):
+    torch.set_default_dtype(torch.float64)
+    try:
+        errors = icl.train(QUICK, tmp_path).log()["error"]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert errors.iloc[-1] < errors.iloc[0]
