@@ -13,7 +13,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/interp-icl ablate --model HuggingFaceTB/SmolLM2-135M --task country-capital --positions last --out out/demo --overwrite
+	$(BIN)/interp-icl demo --overwrite
 
 test: install
 	$(BIN)/pytest -q

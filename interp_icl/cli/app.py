@@ -6,7 +6,9 @@ import sys
 import typer
 
 from interp_icl.cli.ablate import ablate
+from interp_icl.cli.circuits import circuits
 from interp_icl.cli.evaluate import evaluate
+from interp_icl.cli.probe import probe
 from interp_icl.cli.training import demo, train
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app.command()(demo)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(ablate)
+app.command()(probe)
+app.command()(circuits)
 
 
 @app.callback()

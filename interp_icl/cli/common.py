@@ -17,6 +17,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object in place of 
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
 Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
 Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default: its latest]")]
+Metric = Annotated[
+    str | None, Option(help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error.")
+]
 Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
 
 

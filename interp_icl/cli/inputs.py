@@ -1,55 +1,118 @@
-"""From a command's options to a model and its prompts."""
+"""The options that name a model and its prompts, shared by the commands that analyse one."""
 
+import functools
+import inspect
+import re
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 import interp_icl as icl
+from interp_icl.cli import common
 
-Options = dict[str, Any]
-_DEFAULTS = {"shared": False, "chat": False, "bos": True, "header": True}
-
-
-def _given(options: Options) -> Options:
-    return {key: value for key, value in options.items() if value != _DEFAULTS.get(key)}
+_READING = ("columns", "header", "sheet")
+_LAYOUT = ("shared", "template", "instruction", "chat", "bos")
 
 
-def model_and_prompts(
-    source: str,
-    names: list[str | None],
-    *,
-    loading: Options,
-    reading: Options,
-    layout: Options,
-    counts: Options,
-) -> tuple[Any, list[Any]]:
-    """Load a model, and draw prompts from each named task. ``reading`` describes the first task's file."""
-    from interp_icl.models.checkpoints import is_run
+@dataclass(frozen=True)
+class Inputs:
+    model: Annotated[str, Option(help="A Hugging Face id, a model folder or a run folder.")]
+    task: Annotated[
+        str | None,
+        Option(metavar="FILE_OR_NAME", help="A file of pairs or a built-in task. A run defaults to its own."),
+    ] = None
+    n: Annotated[int | None, Option(help="How many prompts. The default suits the command.")] = None
+    shots: Annotated[int | None, Option(help="Demonstrations.  [default: 10; for a run, its own]")] = None
+    shared: Annotated[bool, Option("--shared", help="The same demonstrations in all prompts.")] = False
+    template: Annotated[str | None, Option(help=r"The text of a pair.  [default: Q: {x}\nA: {y}\n\n]")] = None
+    instruction: Annotated[str | None, Option(help="Text before the demonstrations.")] = None
+    chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
+    bos: Annotated[bool, Option(help="Start with the beginning-of-sequence token.")] = True
+    columns: Annotated[tuple[str, str] | None, Option(metavar="INPUT OUTPUT", help="The file's columns.")] = (
+        None
+    )
+    header: Annotated[bool, Option(help="The file's first row names its columns.")] = True
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
+    device: common.Device = "cpu"
+    dtype: Annotated[str | None, Option(help="float32 (default), bfloat16, float16 or float64.")] = None
+    revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None
+    step: common.Step = None
+    memory_gb: common.Memory = 1.0
+    seed: common.Seed = 0
+    out: common.Out = None
+    overwrite: common.Overwrite = False
+    as_json: common.Json = False
 
-    reading, layout, counts = _given(reading), _given(layout), _given(counts)
-    if is_run(Path(source).expanduser()):
-        if unused := reading | layout:
-            raise ValueError(
-                f"The {min(unused)} option is for language models, and {source} is a training run."
-            )
-        model = icl.load_model(source, **loading)
-        tasks: list[Any] = [icl.training_task(model, name) for name in names]
-        counts.setdefault("shots", icl.Run(Path(source)).about()["config"]["shots"])
-    else:
-        # Files first, so that a mistake in one costs no download.
-        tasks = [_text_task(name, {} if index else reading) for index, name in enumerate(names)]
-        model = icl.load_model(source, **loading)
-        if "template" in layout:  # shells make real line breaks awkward
-            layout["template"] = layout["template"].replace(r"\n", "\n").replace(r"\t", "\t")
-        print(tasks[0], file=sys.stderr)
-    # A reference with the same seed would be the same prompts again.
-    seed = counts.pop("seed")
-    prompts = [task.prompts(model, seed=seed + index, **counts, **layout) for index, task in enumerate(tasks)]
-    print(prompts[0][0], file=sys.stderr)
-    return model, prompts
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of the options that differ from their defaults."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Inputs, name)}
+
+    def model_and_tasks(self, *others: str) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts."""
+        from interp_icl.models.checkpoints import is_run
+
+        reading, drawing = self.given(*_READING), self.given(*_LAYOUT)
+        loading = self.given("device", "dtype", "revision", "step")
+        if is_run(Path(self.model).expanduser()):
+            if unused := reading | drawing:
+                raise ValueError(
+                    f"The {min(unused)} option is for language models, and {self.model} is a training run."
+                )
+            model = icl.load_model(self.model, **loading)
+            tasks: list[Any] = [icl.training_task(model, name) for name in (self.task, *others)]
+            drawing["shots"] = model.cfg.training_run["shots"]
+        else:
+            # Files first, so that a mistake in one costs no download.
+            tasks = [_text_task(self.task, reading), *(_text_task(name, {}) for name in others)]
+            model = icl.load_model(self.model, **loading)
+            if self.template is not None:  # shells make real line breaks awkward
+                drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
+            print(tasks[0], file=sys.stderr)
+        return model, tasks, drawing | self.given("shots")
+
+    def model_and_prompts(self, *others: str, n: tuple[int, int] | None = None) -> tuple[Any, list[Any]]:
+        """The model, and prompts from each task. ``n`` is the default count for text, and for regression."""
+        model, tasks, drawing = self.model_and_tasks(*others)
+        if n and not self.shared:
+            drawing["n"] = n[isinstance(tasks[0], icl.RegressionTask)]
+        drawing |= self.given("n")
+        # A second task with the same seed could be the same prompts again.
+        prompts = [task.prompts(model, seed=self.seed + index, **drawing) for index, task in enumerate(tasks)]
+        print(prompts[0][0], file=sys.stderr)
+        return model, prompts
 
 
-def _text_task(name: str | None, reading: Options) -> Any:
+def command(function: Callable[..., Any] | None = None, *, without: tuple[str, ...] = ()) -> Any:
+    """Give a function of ``(inputs, its own options)`` the options of ``Inputs``, and deliver its report."""
+    if function is None:
+        return functools.partial(command, without=without)
+    shared = [p for p in inspect.signature(Inputs).parameters.values() if p.name not in without]
+    own = list(inspect.signature(function).parameters.values())[1:]
+
+    def run(**options: Any) -> None:
+        inputs = Inputs(**{parameter.name: options.pop(parameter.name) for parameter in shared})
+        common.check_out(inputs.out, inputs.overwrite)
+        common.deliver(function(inputs, **options), inputs.out, inputs.overwrite, inputs.as_json)
+
+    ordered = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared[:2], *own, *shared[2:])]
+    run.__name__, run.__doc__ = function.__name__, function.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
+    vars(run)["__signature__"] = inspect.Signature(ordered)
+    return run
+
+
+def parse_heads(text: str) -> list[tuple[int, int]]:
+    found = [re.fullmatch(r"L?(\d+)[.H](\d+)", part.strip(), re.IGNORECASE) for part in text.split(",")]
+    if not all(found):
+        raise ValueError(f"Cannot read {text!r} as heads. Write them as 5.1,7.10 or L5H1,L7H10.")
+    return [(int(match[1]), int(match[2])) for match in found if match]
+
+
+def _text_task(name: str | None, reading: dict[str, Any]) -> Any:
     if name is None:
         raise ValueError(
             "--model is not a run folder, so --task is needed: a file of pairs, or a built-in task."

@@ -18,7 +18,7 @@ def train(
         Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, in place of a preset.")
     ] = None,
     preset: Annotated[
-        str | None, Option(help="linear-5d, linear-20d, linear-20d-long, sparse or relu-network.")
+        str | None, Option(help="linear-5d, linear-20d, linear-20d-long, sparse, sparse-16d or relu-network.")
     ] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="Seeds the weights and the training data.")] = None,

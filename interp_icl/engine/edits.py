@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.models.anatomy import PAIR_SITES, SITES, Place, check_model, hook_point, is_live, units
+from interp_icl.models.anatomy import (
+    PAIR_SITES,
+    SITES,
+    Place,
+    check_model,
+    hook_point,
+    is_live,
+    units,
+    uses_softmax,
+)
 from interp_icl.prompts.core import Positions, Prompts, digest, positions_name
 
 
@@ -67,12 +77,19 @@ class Edit:
     def place(self) -> Place:
         return self.site, self.layer
 
+    @property
+    def hides(self) -> bool:
+        """Whether it takes keys out of a softmax, which is the same as masking them."""
+        return self.site == "scores" and self.operation != "scale" and bool(self.value == -math.inf)
+
     def check(self, model: Any) -> None:
         """Refuse an edit that this model cannot take."""
         whole_number("layer", self.layer, 0, len(model.blocks) - 1)
         hook_point(model, self.place)
         if not is_live(model, self.place):
             raise ValueError(f"TransformerLens ignores edits of {self.site} on {model.cfg.architecture}.")
+        if self.hides and not uses_softmax(model):
+            raise ValueError("This model's attention has no softmax. To hide keys, set their scores to 0.")
         for head in self.heads or ():
             whole_number(
                 f"A head at {self.site} of layer {self.layer}", head, 0, units(model, self.place) - 1

@@ -23,7 +23,7 @@ from interp_icl.engine.placement import Editor
 
 def entry(variant: Variant) -> tuple[int, bool]:
     """Where a variant first differs: the layer, and whether that layer's attention is still intact."""
-    return min((edit.layer, edit.site not in ("resid_pre", "q", "k", "v")) for edit in variant)
+    return min((edit.layer, edit.site not in ("resid_pre", "q", "k", "v", "scores")) for edit in variant)
 
 
 class _Attended(NamedTuple):
@@ -60,7 +60,8 @@ def run_fast(
         editor.focus(who, work.tokens)
         hidden = editor.visit(("resid_pre", layer), hidden)
         qkv = blocks.project(layer, hidden, work.rows.repeat(len(who or [0])))
-        return _Attended(work.narrow(hidden), work.attend(blocks, layer, qkv, kept), qkv[1:])
+        z = work.attend(blocks, layer, qkv, kept, editor.due(("scores", layer)))
+        return _Attended(work.narrow(hidden), z, qkv[1:])
 
     def finish(work: Work, layer: int, hidden: Tensor, z: Tensor, who: range | None) -> Tensor:
         editor.focus(who, work.out_tokens)
@@ -77,7 +78,7 @@ def run_fast(
     cost = [
         len(hidden) + states.shape[1] * bisect_left(entries, (layer + 1, False)) for layer in range(depth)
     ]
-    with hooked(editor.hooks(skip=["resid_pre"])):
+    with hooked(editor.hooks(skip=["resid_pre", "scores"])):
         for layer in range(depth):
             base, work = base_work[layer == depth - 1], variant_work[layer == depth - 1]
             joined, early, late = (bisect_left(entries, (layer, stage)) for stage in (0, 1, 2))

@@ -17,6 +17,10 @@ from interp_icl.prompts.core import Prompts
 _PACK_TOKENS = 32  # variants share one copy of the untouched keys until they have about this many tokens
 
 
+Hiding = list[tuple[int | None, Edit]]
+"""Edits that hide keys, each with its variant's number, or None for all variants."""
+
+
 def downstream(prompts: Prompts, touched: Tensor) -> Tensor:
     """The tokens that a change at ``touched`` can reach, through any number of layers [prompt, pos]."""
     if prompts.mask is None:
@@ -34,9 +38,8 @@ def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
     if len(prompts) == 1:
         return 0
     alike = prompts.real.all(0) & ~batch.union([e for e in edits if isinstance(e.value, Source)]).any(0)
-    selections = [
-        batch.select(positions) for positions in {id(e.positions): e.positions for e in edits}.values()
-    ]
+    chosen = {id(where): where for e in edits for where in (e.positions, e.keys) if where is not None}
+    selections = [batch.select(where) for where in chosen.values()]
     for tensor in (prompts.inputs, prompts.positions, *selections):
         alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
     if prompts.mask is None:
@@ -51,7 +54,7 @@ class Layout:
     """The distinct tokens of a batch, as rows: no padding, and the shared prefix only once."""
 
     def __init__(self, batch: Batch, shared: int) -> None:
-        self.prompts, self.shared = batch.prompts, shared
+        self.batch, self.prompts, self.shared = batch, batch.prompts, shared
         self.distinct = self.prompts.real.clone()
         self.distinct[1:, :shared] = False
         self.tokens = self.distinct.flatten().nonzero()[:, 0]
@@ -94,7 +97,9 @@ class Work:
             return tensor
         return tensor.unflatten(0, (-1, len(self.rows)))[:, self.out].flatten(0, 1)
 
-    def attend(self, blocks: Blocks, layer: int, qkv: list[Tensor], unchanged: list[Tensor]) -> Tensor:
+    def attend(
+        self, blocks: Blocks, layer: int, qkv: list[Tensor], unchanged: list[Tensor], hiding: Hiding
+    ) -> Tensor:
         """The heads' outputs [variant * wanted token, head, width]."""
         q, k, v = self.narrow(qkv[0]), qkv[1], qkv[2]
         variants = len(q) // len(self.out_rows)
@@ -102,7 +107,10 @@ class Work:
         for segment in self.segments:
             kept = segment.kept_rows.shape[1]
             for first in range(0, variants, segment.pack):
-                pack = segment.packed(blocks, layer, min(segment.pack, variants - first))
+                members = range(first, min(first + segment.pack, variants))
+                pack = segment.packed(blocks, layer, len(members))
+                if hiding:
+                    pack = segment.hidden(pack, members, hiding, q.shape[1])
                 queries = pack.queries + first * len(self.out_rows)
                 keys, values = (_take(tensor, pack.keys + first * len(self.rows)) for tensor in (k, v))
                 if kept:
@@ -147,7 +155,7 @@ class _Segment:
     """Queries that are padded to one length for attention: the shared prefix, or the rest of each prompt."""
 
     def __init__(self, work: Work, layout: Layout, queries: Tensor, kept: Tensor, changed: Tensor) -> None:
-        self.prompts = layout.prompts
+        self.batch, self.prompts = layout.batch, layout.prompts
         self.queries, self.kept, self.changed = (_Listed.of(mask) for mask in (queries, kept, changed))
         self.prompt = torch.arange(len(queries))[:, None]
 
@@ -194,3 +202,17 @@ class _Segment:
                 triangular=self.triangular and count == 1 and window is None,
             )
         return self._packs[window, count]
+
+    def hidden(self, pack: _Pack, members: range, hiding: Hiding, heads: int) -> _Pack:
+        """The pack with more keys masked."""
+        apart = any(edit.heads for _, edit in hiding)
+        mask = pack.mask.repeat(1, heads if apart else 1, 1, 1)
+        columns = torch.cat([self.kept.at, self.changed.at.repeat(1, len(members))], 1)
+        for variant, edit in hiding:
+            applies = torch.tensor([variant in (None, member) for member in members])
+            asks = self.batch.select(edit.positions)[self.prompt, self.queries.at]
+            rows = (applies[:, None] & asks[:, None]).flatten(1)
+            pairs = rows[:, None, :, None] & self.batch.keys(edit)[self.prompt, columns][:, None, None]
+            own = list(edit.heads) if edit.heads else slice(None)
+            mask[:, own] = mask[:, own].masked_fill(pairs.to(mask.device), torch.finfo(mask.dtype).min)
+        return pack._replace(mask=mask, triangular=False)

@@ -34,6 +34,10 @@ class Batch:
             self._selections[positions] = self.prompts.select(own)
         return self._selections[positions]
 
+    def keys(self, edit: Edit) -> Tensor:
+        """The keys that an edit of scores or pattern touches [prompt, pos]."""
+        return self.select("all" if edit.keys is None else edit.keys)
+
     def union(self, edits: Collection[Edit]) -> Tensor:
         """The tokens that any of the edits touches [prompt, pos]."""
         touched = torch.zeros_like(self.prompts.scored)
@@ -58,11 +62,13 @@ class Reads:
     """Activations to keep from the run without variants.
 
     ``receive`` is called once per batch, with a tensor [selected token, head, width] for each place.
+    ``unedited`` takes each activation as it arrives at its place, before any edit there.
     """
 
     places: Sequence[Place]
     positions: Positions
     receive: Callable[[Batch, dict[Place, Tensor]], None]
+    unedited: bool = False
 
 
 class Editor:
@@ -92,6 +98,7 @@ class Editor:
         self.kept: dict[Place, Tensor] = {}
         self.fired: set[Place] = set()
         self.focus(None, torch.empty(0))
+        self._refuse_blind_tokens()
 
     def focus(self, variants: range | None, tokens: Tensor) -> None:
         """Say what the rows are: ``tokens`` (ascending) once for each variant, or once with no variant."""
@@ -101,11 +108,28 @@ class Editor:
         """A function for every hook point that is edited or read."""
         return {hook_point(self.model, p): partial(self.visit, p) for p in self.places if p[0] not in skip}
 
+    def due(self, place: Place) -> list[tuple[int | None, Edit]]:
+        """The edits to make here, each with its variant's place among those in focus, or None for all."""
+        self.fired.add(place)
+        variants = self._variants or range(0)
+        entries = self._edits.get(place, ())
+        return [(v if v is None else v - variants.start, e) for v, e in entries if v is None or v in variants]
+
+    def _refuse_blind_tokens(self) -> None:
+        """A language model's softmax over hidden keys only would spread over the masked ones."""
+        batch = self.batch
+        for edits in () if batch.prompts.inputs.is_floating_point() else self.variants or [[]]:
+            for layer in {edit.layer for edit in (*self.standing, *edits) if edit.hides}:
+                left = batch.prompts.visible()
+                for edit in (*self.standing, *edits):
+                    if edit.hides and edit.layer == layer:
+                        left &= ~(batch.select(edit.positions)[..., None] & batch.keys(edit)[:, None])
+                if (batch.prompts.real & ~left.any(2)).any():
+                    raise ValueError(f"The edits of layer {layer} leave a token with nothing to attend to.")
+
     def visit(self, place: Place, tensor: Tensor) -> Tensor:
         """Edit and read an activation. The argument is not changed."""
-        self.fired.add(place)
-        variants = self._variants
-        due = [(v, e) for v, e in self._edits.get(place, ()) if v is None or (variants and v in variants)]
+        variants, due = self._variants, self.due(place)
         reading = variants is None and place in self._read_places
         if not (due or reading):
             return tensor
@@ -113,10 +137,10 @@ class Editor:
         rows = by_token.clone(memory_format=torch.contiguous_format) if due else by_token
         rows = rows.reshape(len(variants or [0]), len(self._tokens), units(self.model, place), -1)
         for index, edit in due:
-            start = 0 if index is None or variants is None else index - variants.start
-            self._apply(edit, rows if index is None else rows[start : start + 1])
+            self._apply(edit, rows if index is None else rows[index : index + 1])
         if reading:
-            self.kept[place] = rows[0, torch.searchsorted(self._tokens, self.read_tokens)]
+            seen = by_token.reshape(rows.shape) if self.reads and self.reads.unedited else rows
+            self.kept[place] = seen[0, torch.searchsorted(self._tokens, self.read_tokens)]
         edited = rows.reshape(by_token.shape)
         return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
 
@@ -129,9 +153,7 @@ class Editor:
         value = self._value(edit, tokens, heads, rows).to(old)
         new = value if edit.operation == "set" else old + value if edit.operation == "add" else old * value
         if edit.site in PAIR_SITES:
-            keys = self.batch.prompts.visible()
-            if edit.keys is not None:
-                keys = keys & self.batch.select(edit.keys)[:, None]
+            keys = self.batch.prompts.visible() & self.batch.keys(edit)[:, None]
             inside_window = old > torch.finfo(old.dtype).min / 2
             new = torch.where(keys.flatten(0, 1)[tokens, None].to(old.device) & inside_window, new, old)
         rows[:, hit, heads] = new

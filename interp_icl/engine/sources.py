@@ -1,8 +1,6 @@
 """Values taken from reference prompts, for mean ablation, resampling and patching."""
 
-import copy
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,6 +11,8 @@ from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import Place
 from interp_icl.prompts.alignment import KINDS, kinds, matching_kinds, matching_tokens
 from interp_icl.prompts.core import Prompts
+
+MAX_KEPT = 2_000_000_000
 
 
 class RoleMeans(Source):
@@ -43,23 +43,44 @@ class Donors(Source):
     """The activations of one reference prompt: prompt ``i`` takes them from ``reference[i % len]``."""
 
     def __init__(self, engine: Engine, reference: Prompts) -> None:
-        self.engine, self.reference = copy.copy(engine), reference
-        self.engine.options = replace(engine.options, progress=False)
+        self.engine, self.reference = engine.quiet(), reference
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         donors = self.reference[ids % len(self.reference)]
         match = matching_tokens(batch, donors, needed)
         wanted = torch.zeros_like(donors.scored)
         wanted[needed.nonzero()[:, 0], match[needed]] = True
-        slots = (wanted.flatten().cumsum(0) - 1).view_as(wanted)
-        tables: dict[Place, Tensor] = {}
+        recording = Recording(wanted)
+        self.engine.read(donors, Reads(list(places), wanted, recording.store))
+        return Lookup(recording.tables, recording.slots.gather(1, match))
 
-        def store(part: Batch, found: dict[Place, Tensor]) -> None:
-            own = slots[part.ids, : part.width][part.select(wanted)]
-            for place, rows in found.items():
-                if place not in tables:
-                    tables[place] = rows.new_empty(int(wanted.sum()), *rows.shape[1:])
-                tables[place][own] = rows
 
-        self.engine.read(donors, Reads(list(places), wanted, store))
-        return Lookup(tables, slots.gather(1, match))
+class Recording(Source):
+    """Keeps what is read at the ``wanted`` tokens, and can put it back at the same tokens.
+
+    Attributes:
+        tables: [wanted token, head, width] for each place, in the order of the prompts.
+    """
+
+    def __init__(self, wanted: Tensor) -> None:
+        self.wanted, self.slots = wanted, (wanted.flatten().cumsum(0) - 1).view_as(wanted)
+        self.tables: dict[Place, Tensor] = {}
+
+    def store(self, batch: Batch, found: dict[Place, Tensor]) -> None:
+        own = self.slots[batch.ids, : batch.width][batch.select(self.wanted)]
+        for place, rows in found.items():
+            if place not in self.tables:
+                self.tables[place] = rows.new_empty(int(self.wanted.sum()), *rows.shape[1:])
+            self.tables[place][own] = rows
+
+    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        return Lookup(self.tables, self.slots[ids, : needed.shape[1]])
+
+
+def activations(engine: Engine, prompts: Prompts, places: Sequence[Place], wanted: Tensor) -> list[Tensor]:
+    """For each place, [wanted token, head, width] from one pass."""
+    if int(wanted.sum()) * len(places) * engine.planner.width > MAX_KEPT:
+        raise ValueError(f"That would keep more than {MAX_KEPT:,} activations. Use fewer prompts.")
+    recording = Recording(wanted)
+    engine.read(prompts, Reads(places, wanted, recording.store))
+    return [recording.tables[place] for place in places]

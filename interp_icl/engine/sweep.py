@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -81,6 +83,16 @@ class Engine:
         """Pass activations to ``reads.receive``, a batch at a time."""
         self._run(prompts, self.standing, [], None, reads)
 
+    def run_once(self, prompts: Prompts, edits: Variant, metric: Metric | None, reads: Reads) -> Tensor:
+        """Read under further edits, and give the metric of the same pass [1, prompt, ...]."""
+        return self._run(prompts, [*self.standing, *edits], [], metric, reads)
+
+    def quiet(self) -> Engine:
+        """The same engine without a progress bar, for passes inside a larger job."""
+        other = copy.copy(self)
+        other.options = replace(self.options, progress=False)
+        return other
+
     @contextmanager
     def borrowed(self, prompts: Prompts, edits: Sequence[Edit]) -> Iterator[Callable[[float], None]]:
         """Check a job and ready the model for it. Yields a function that counts finished prompts."""
@@ -137,7 +149,8 @@ class Engine:
         edits = [*standing, *(edit for variant in variants for edit in variant)]
         values, device, planner = torch.empty(0), weight_like(self.model).device, self.planner
         with self.borrowed(prompts, edits) as advance:
-            sites = {edit.site for edit in edits} | {site for site, _ in (reads.places if reads else ())}
+            sites = {edit.site for edit in edits if not edit.hides}
+            sites |= {site for site, _ in (reads.places if reads else ())}
             if (obstacle := self._obstacle(prompts, sites)) is None:
                 self._paths["fast"] = None
                 forwards = fused_forwards(self.modules)

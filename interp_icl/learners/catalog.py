@@ -60,9 +60,10 @@ def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
     )
 
 
-def _gradient_descent(steps: int = 10) -> Learner:
-    descend = partial(linear.gradient_descent, steps=whole_number("steps", steps, 1))
-    return Learner(f"gradient descent, {steps} steps", _linear(descend), _powers(-3, 0, 8))
+def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
+    descend = partial(weights, steps=whole_number("steps", steps, 1), relative=relative)
+    rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 8)
+    return Learner(f"{name}, {steps} steps", _linear(descend), rates)
 
 
 def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
@@ -75,7 +76,7 @@ def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
     )
 
 
-_MAKERS: dict[str, Callable[..., Learner]] = {
+LEARNERS: dict[str, Callable[..., Learner]] = {
     "zero": lambda: Learner("zero", lambda xs, ys, queries, _: queries.new_zeros(1, *queries.shape[:2])),
     "least-squares": lambda: Learner(
         "least squares", _linear(lambda xs, ys, _: linear.least_squares(xs, ys))
@@ -83,7 +84,9 @@ _MAKERS: dict[str, Callable[..., Learner]] = {
     "ridge": lambda: Learner("ridge", _linear(linear.ridge), (1e-6, 1e-4, *_powers(-2, 2, 2))),
     "lasso": lambda: Learner("lasso", _linear(linear.lasso), _powers(-4, 0, 2)),
     "averaging": lambda: Learner("averaging", _linear(lambda xs, ys, _: linear.averaging(xs, ys))),
-    "gradient-descent": _gradient_descent,
+    "gradient-descent": partial(_descent, "gradient descent", linear.gradient_descent),
+    "preprocessed": partial(_descent, "preprocessed descent", linear.preprocessed),
+    "soft-threshold": lambda: Learner("closed-form lasso", _linear(linear.soft_threshold), _powers(-2, 1, 4)),
     "neighbours": lambda: Learner("nearest neighbours", nonlinear.neighbours, (1, 2, 3, 5, 10, 20)),
     "tree": lambda: Learner("fitted tree", nonlinear.tree, (0, 1, 2, 3, 4, 6, 8)),
     "network": _network,
@@ -95,10 +98,12 @@ def learner(name: str, setting: Any = None, **shape: int) -> Learner:
 
     Args:
         setting: Fixes what would otherwise be tuned: alpha, the rate, the neighbours or the depth.
-        shape: ``steps`` for ``gradient-descent``; ``hidden``, ``layers`` and ``steps`` for ``network``.
+        shape: For ``gradient-descent`` and ``preprocessed``, ``steps``, and ``relative=True`` to divide
+            the rate by each prompt's largest curvature, so that none diverges. For ``network``,
+            ``hidden``, ``layers`` and ``steps``.
     """
-    one_of("learner", name, _MAKERS)
-    made = _MAKERS[name](**shape)
+    one_of("learner", name, LEARNERS)
+    made = LEARNERS[name](**shape)
     if setting is None:
         return made
     if len(made.settings) == 1:

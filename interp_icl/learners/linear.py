@@ -28,14 +28,33 @@ def averaging(xs: Tensor, ys: Tensor) -> Tensor:
     return (ys[:, None] @ xs).transpose(0, 1) / xs.shape[1]
 
 
-def gradient_descent(xs: Tensor, ys: Tensor, rates: Sequence[float], steps: int) -> Tensor:
-    """Steps from zero on ``|Xw - y|^2 / 2n``."""
+def gradient_descent(
+    xs: Tensor, ys: Tensor, rates: Sequence[float], steps: int, relative: bool = False
+) -> Tensor:
+    """Steps from zero on ``|Xw - y|^2 / 2n``. A ``relative`` rate is divided by each prompt's curvature."""
     gram, moment = xs.mT @ xs / xs.shape[1], averaging(xs, ys)[0, :, None]
     rate = torch.tensor(rates, dtype=xs.dtype)[:, None]
+    if relative:
+        rate = (
+            rate / torch.linalg.matrix_norm(xs, 2).square().div(xs.shape[1]).clamp(min=1e-30)[:, None, None]
+        )
     weights = xs.new_zeros(len(xs), len(rates), xs.shape[2])
     for _ in range(steps):
         weights = weights - rate * (weights @ gram - moment)
     return weights.transpose(0, 1)
+
+
+def preprocessed(
+    xs: Tensor, ys: Tensor, rates: Sequence[float], steps: int, relative: bool = False
+) -> Tensor:
+    """Chen, Zhao and Zou's preprocess-then-optimize: scale features by their mean of ``y x``, and descend."""
+    scale = averaging(xs, ys)[0]
+    return gradient_descent(xs * scale[:, None], ys, rates, steps, relative) * scale
+
+
+def soft_threshold(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
+    """The lasso's closed form for an orthogonal design, ``X'X = nI``. On other inputs it is approximate."""
+    return torch.cat([torch.nn.functional.softshrink(averaging(xs, ys), alpha) for alpha in alphas])
 
 
 def lasso(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:

@@ -16,7 +16,7 @@ from interp_icl.engine.edits import Edit, Source
 from interp_icl.engine.metrics import LOWER_IS_BETTER, MetricLike, metric_name
 from interp_icl.engine.sources import Donors, RoleMeans
 from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import head_counts
+from interp_icl.models.anatomy import head_counts, units
 from interp_icl.prompts.alignment import kinds
 from interp_icl.prompts.core import Positions, Prompts, Scheme, positions_name
 from interp_icl.results.heads import Head
@@ -43,6 +43,14 @@ def checked_heads(model: Any, heads: Iterable[Head] | None) -> list[Head]:
     return chosen
 
 
+def by_layer(heads: Iterable[Head]) -> list[tuple[int, list[int]]]:
+    """Each layer with its heads, in their order."""
+    layers = defaultdict(list)
+    for layer, head in heads:
+        layers[layer].append(head)
+    return list(layers.items())
+
+
 @dataclass(frozen=True)
 class Ablator:
     """What replaces a head's output, where, and how the damage is measured."""
@@ -67,11 +75,12 @@ class Ablator:
         reference: Prompts | None = None,
         scheme: Scheme | None = None,
         seed: int = 0,
+        site: str = "z",
     ) -> Ablator:
         one_of("method", method, ("zero", "mean", "resample"))
         prompts, seed = prompts.under(scheme), whole_number("seed", seed, 0)
         metric_name(metric, prompts)
-        engine.check(prompts, [Edit("z", 0, positions=positions)])
+        engine.check(prompts, [Edit(site, 0, positions=positions)])
         value: float | Source = 0.0
         if method == "zero":
             if reference is not None:
@@ -83,7 +92,9 @@ class Ablator:
             if method == "resample":
                 value = Donors(engine, reference)
             else:
-                places = [("z", layer) for layer, count in enumerate(head_counts(engine.model)) if count]
+                places = [
+                    (site, i) for i in range(len(engine.model.blocks)) if units(engine.model, (site, i))
+                ]
                 value = RoleMeans(
                     engine, reference, places, kinds(prompts)[prompts.select(positions)].unique()
                 )
@@ -100,14 +111,16 @@ class Ablator:
 
     def edits(self, heads: Iterable[Head]) -> list[Edit]:
         """The edits that ablate these heads together."""
-        layers = defaultdict(list)
-        for layer, head in heads:
-            layers[layer].append(head)
-        return [Edit("z", layer, own, self.positions, "set", self.value) for layer, own in layers.items()]
+        return [Edit("z", layer, own, self.positions, "set", self.value) for layer, own in by_layer(heads)]
 
     def run(self, groups: Sequence[Sequence[Head]]) -> tuple[Tensor, Tensor]:
         """The metric intact [prompt], and each group's effect [group, prompt]."""
-        values = self.engine.sweep(self.prompts, [self.edits(group) for group in groups], self.metric)
+        distinct = [*dict.fromkeys([frozenset(), *map(frozenset, groups)])]
+        values = self.engine.sweep(
+            self.prompts, [self.edits(sorted(own)) for own in distinct[1:]], self.metric
+        )
+        row = {own: index for index, own in enumerate(distinct)}
+        values = values[[0, *(row[frozenset(group)] for group in groups)]]
         return values[0].clone(), values[1:] - values[0]
 
     def grid(self, heads: Sequence[Head], effects: Tensor) -> Tensor:

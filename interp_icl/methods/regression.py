@@ -51,7 +51,7 @@ def error_curves(
     spaced = torch.linspace(0, most, _MOST_POINTS).round().long().tolist() if shots is None else shots
     counts = sorted({whole_number("Each of shots", count, 0, most) for count in spaced})
     whole_number("The number of points on the curve", len(counts), 1)
-    practice = _tuning_examples(prompts, tuning)
+    practice = tuning_examples(prompts, tuning)
     chosen = [
         each if isinstance(each, Learner) else learner(each)
         for each in (_suited(task, practice) if learners is None else learners)
@@ -74,8 +74,8 @@ def error_curves(
             for count in counts:
                 fixed = each
                 if practice is not None and (len(each.settings) > 1 or count == counts[-1]):
-                    fixed, practice_errors[each.name] = each.tuned(*_problem(practice, count))
-                xs, ys, query, target = _problem(prompts.origin.examples, count)
+                    fixed, practice_errors[each.name] = each.tuned(*problem(practice, count))
+                xs, ys, query, target = problem(prompts.origin.examples, count)
                 errors.append((fixed.predict(xs, ys, query)[0] - target).square()[:, 0])
                 settings[each.name].append(fixed.settings[0] if count else None)
                 bar.update()
@@ -92,12 +92,15 @@ def error_curves(
     )
 
 
-def _problem(examples: Examples, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shown, asked = examples.points(slice(count)), examples.points(slice(count, count + 1))
+def problem(
+    examples: Examples, count: int, point: int | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The first ``count`` examples, and the input and target of another point: by default the next."""
+    shown, asked = examples.points(slice(count)), examples.points([count if point is None else point])
     return shown.xs, shown.ys, asked.xs, asked.noiseless
 
 
-def _tuning_examples(prompts: RegressionPrompts, tuning: RegressionPrompts | None) -> Examples | None:
+def tuning_examples(prompts: RegressionPrompts, tuning: RegressionPrompts | None) -> Examples | None:
     task, points = prompts.origin.task, prompts.origin.shots + 1
     if tuning is None:
         return (

@@ -61,6 +61,10 @@ def is_live(model: Any, place: Place) -> bool:
     return site not in PAIR_SITES or not model.blocks[layer].attn.hook_fires_post_hoc(name)
 
 
+def uses_softmax(model: Any) -> bool:
+    return getattr(getattr(model.original_model, "shape", None), "attention", "softmax") == "softmax"
+
+
 def head_counts(model: Any) -> list[int]:
     """The number of attention heads in each layer."""
     return [units(model, ("z", layer)) for layer in range(len(model.blocks))]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformer_lens import TransformerBridge
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import (
 from interp_icl.checks import one_of
 from interp_icl.models.adapter import bridged
 from interp_icl.models.checkpoints import is_run, load_network
+from interp_icl.models.small import SmallTransformer
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
@@ -79,6 +80,19 @@ def load_model(
             raise ValueError(f"The weights of {name} are truncated or damaged ({error}).") from None
     model.cfg.revision = revision
     return model.eval()
+
+
+@torch.inference_mode(False)
+def untrained_like(model: Any, seed: int = 0) -> TransformerBridge:
+    """The same architecture with freshly initialised weights, as a control."""
+    inner, weight = model.original_model, next(model.original_model.parameters())
+    if isinstance(inner, SmallTransformer):
+        fresh = SmallTransformer(inner.shape, inner.reader.dim, seed)
+        return bridged(fresh.to(weight), f"untrained {model.cfg.model_name}")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        blank = AutoModelForCausalLM.from_config(copy.deepcopy(inner.config))
+    return load_model(blank.to(weight), device=weight.device, tokenizer=model.tokenizer)
 
 
 def usable_device(device: str | torch.device) -> torch.device:

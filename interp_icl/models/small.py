@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -105,7 +105,7 @@ class Attention(nn.Module):
         scores, scale = q @ k.mT, self.head_dim**-0.5
         if self.kind == "softmax":
             scores = on_scores((scores * scale).masked_fill(~mask, -torch.inf))
-            blind = ~mask.any(-1, keepdim=True)  # a token with no keys gets zero, as in the fused kernel
+            blind = scores.isneginf().all(-1, keepdim=True)  # with no keys, zero, as in the fused kernel
             pattern = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
         else:
             weights = mask.to(q.dtype) / mask.sum(-1, keepdim=True).clamp(min=1)
@@ -172,6 +172,14 @@ class SmallTransformer(nn.Module):
             if self.places is not None:
                 nn.init.normal_(self.places.weight, std=0.1)
         self.float()
+
+    def prune(self, heads: Iterable[tuple[int, int]]) -> None:
+        """Zero the output weights of some heads, and their gradients."""
+        for layer, head in heads:
+            attention: Any = self.layers[layer].attn
+            for tensor in (attention.o.weight.data, attention.o.weight.grad):
+                if tensor is not None:
+                    tensor.unflatten(1, (attention.n_heads, -1))[:, head] = 0
 
     def forward(
         self,

@@ -50,6 +50,12 @@ class Origin(Protocol):
 
     def control(self, kind: str, seed: int) -> Prompts: ...
 
+    def cut(self, shots: int, ask_next: bool) -> Prompts: ...
+
+    def task_ids(self) -> Tensor | None: ...
+
+    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, Tensor]: ...
+
     def choices(self) -> Choices: ...
 
 
@@ -169,11 +175,34 @@ class Prompts:
 
     def zero_shot(self) -> Prompts:
         """The same queries with no demonstrations."""
-        return self._control("zero-shot", 0)
+        return self._derived(self.origin.cut(0, False), control="zero-shot")
+
+    def first(self, shots: int) -> Prompts:
+        """The same queries after only the first ``shots`` demonstrations."""
+        return self._derived(self.origin.cut(whole_number("shots", shots, 0, int(self.shots.min())), False))
+
+    def asking(self, example: int) -> Prompts:
+        """Prompts whose query is the demonstration of this number, after those before it."""
+        example = whole_number("example", example, 0, int(self.shots.min()) - 1)
+        return self._derived(self.origin.cut(example, True))
 
     def _control(self, kind: str, seed: int) -> Prompts:
-        changed = self.arrange(self.origin.control(kind, whole_number("seed", seed, 0)))
-        return replace(changed, settings=self.settings | changed.settings | {"control": kind})
+        return self._derived(self.origin.control(kind, whole_number("seed", seed, 0)), control=kind)
+
+    def _derived(self, rebuilt: Prompts, **about: Any) -> Prompts:
+        changed = self.arrange(rebuilt)
+        return replace(changed, settings=self.settings | changed.settings | about)
+
+    def token_at(self, positions: str, example: int | None = None) -> Tensor:
+        """One token of each prompt, as a mask: ``last``, or the end of an example's input or label."""
+        one_of("positions", positions, ("last", "inputs", "labels"))
+        index = torch.arange(self.roles.shape[1])
+        if positions == "last":
+            return index == self.last[:, None]
+        span = self.select(positions) & (self.demos == example)
+        if not span.any(1).all():
+            raise ValueError(f"Not every prompt has a token of the role {positions!r} in example {example}.")
+        return index == (span * index).amax(1, keepdim=True)
 
     def arrange(self, rebuilt: Prompts) -> Prompts:
         """Put prompts that ``origin`` has made anew under the same schemes as these."""

@@ -47,6 +47,7 @@ class TextOrigin(TokenOrigin):
     format: Format
     n_ctx: int
     answers: tuple[str, ...]
+    tasks: torch.Tensor | None = None
 
     def build(self) -> Prompts:
         self._refuse_control_tokens()
@@ -66,7 +67,8 @@ class TextOrigin(TokenOrigin):
             raise ValueError(f"A pair contains {found[0]!r}, which this model reads as a control token.")
 
     def subset(self, index: list[int]) -> Origin:
-        return replace(self, items=[self.items[i] for i in index])
+        tasks = None if self.tasks is None else self.tasks[index]
+        return replace(self, items=[self.items[i] for i in index], tasks=tasks)
 
     def control(self, kind: str, seed: int) -> Prompts:
         words = _ordinary_words(self.tokenizer, set(self.answers)) if kind == "random labels" else []
@@ -75,14 +77,19 @@ class TextOrigin(TokenOrigin):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
             rng = random.Random(repr((seed, item.demonstrations)))
             inputs, labels = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
-            if kind == "zero-shot":
-                inputs = labels = []
-            elif kind == "random labels":
-                labels = rng.choices(words, k=len(labels))
-            else:
-                labels = _deranged(labels, rng)
+            labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
         return replace(self, items=items).build()
+
+    def cut(self, shots: int, ask_next: bool) -> Prompts:
+        items = []
+        for item in self.items:
+            query, answer = item.demonstrations[shots] if ask_next else (item.query, item.answer)
+            items.append(Item(item.demonstrations[:shots], query, answer))
+        return replace(self, items=items).build()
+
+    def task_ids(self) -> torch.Tensor | None:
+        return self.tasks
 
     def choices(self) -> Choices:
         if not 2 <= len(self.answers) <= MAX_CHOICES:
@@ -166,3 +173,19 @@ def text_prompts(
     if absent := [item.answer for item in checked if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
     return TextOrigin(tokenizer_of(model), checked, layout, model.cfg.n_ctx, tuple(answers)).build()
+
+
+def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
+    """Text prompts of several tasks as one set, in order. Each part is a task, numbered from 0."""
+    origins = [part.origin for part in parts if isinstance(part.origin, TextOrigin) and part.mask is None]
+    if len(parts) < 2 or len(origins) < len(parts):
+        raise ValueError("mixed_prompts takes two or more sets of prompts made from pairs, under no scheme.")
+    if any(own.format != origins[0].format or own.tokenizer is not origins[0].tokenizer for own in origins):
+        raise ValueError("The prompts to mix must have the same model, template and instruction.")
+    items = [item for origin in origins for item in origin.items]
+    tasks = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
+    answers = tuple(dict.fromkeys(answer for origin in origins for answer in origin.answers))
+    mixed = replace(origins[0], items=items, answers=answers, tasks=tasks).build()
+    name = " + ".join(part.settings.get("task", "pairs") for part in parts)
+    return replace(mixed, settings={"task": name} | mixed.settings)

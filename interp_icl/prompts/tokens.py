@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,6 +143,19 @@ class TokenOrigin:
             "For mean or resample ablation, pass reference= prompts of your own."
         )
 
+    def cut(self, shots: int, ask_next: bool) -> Prompts:
+        return self.control("shorter" if shots else "zero-shot", 0)
+
+    def task_ids(self) -> torch.Tensor | None:
+        """Equal for prompts of the same task, if there are several tasks."""
+        return None
+
+    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, torch.Tensor]:
+        """Prompts that repeat themselves, and the key that each token would copy from, or -1."""
+        prompts = repeated_prompts(model, n, seed=seed)
+        index = torch.arange(prompts.roles.shape[1])
+        return prompts, (index - (len(index) // 2 - 1)).where(prompts.scored, -1)
+
     def choices(self) -> Choices:
         raise ValueError("This metric compares given answers, which only prompts made from pairs have.")
 
@@ -190,3 +203,19 @@ def token_prompts(model: Any, tokens: Sequence[Any], targets: Sequence[Any]) -> 
             raise ValueError(f"Prompt {index} has token ids outside 0..{model.cfg.d_vocab - 1}.")
         sequences.append(Tokens(ids, np.where(marked, Role.ANSWER, Role.TEXT), np.full(len(ids), -1)))
     return _marked(model, sequences)
+
+
+def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -> Prompts:
+    """BOS, then ``length`` distinct random tokens twice over. The repeat is scored, from its second token."""
+    tokenizer, rng = model.tokenizer, np.random.default_rng(whole_number("seed", seed, 0))
+    special = [] if tokenizer is None else tokenizer.all_special_ids
+    ordinary = np.setdiff1d(np.arange(model.cfg.d_vocab if tokenizer is None else len(tokenizer)), special)
+    length = whole_number("length", length, 2, len(ordinary))
+    bos = getattr(tokenizer, "bos_token_id", None)
+    sequences = []
+    for _ in range(whole_number("n", n, 1, MAX_PROMPTS)):
+        drawn = rng.choice(ordinary, length, replace=False)
+        ids = np.concatenate([[ordinary[0] if bos is None else bos], drawn, drawn])
+        roles = np.array([Role.BOS, *[Role.TEXT] * (length + 1), *[Role.ANSWER] * (length - 1)])
+        sequences.append(Tokens(ids, roles, np.full(len(ids), -1)))
+    return replace(_marked(model, sequences), settings={"task": "repeated random tokens", "seed": seed})

@@ -135,6 +135,9 @@ class RegressionPrompts(Prompts):
             raise ValueError(HAND_SET)
         return super().arrange(rebuilt) if self.schemes else rebuilt
 
+    def _derived(self, rebuilt: Prompts, **about: Any) -> Prompts:
+        return replace(super()._derived(rebuilt, **about), queries=self.queries)
+
     def _as_built(self) -> bool:
         built = cast(VectorOrigin, self.origin.subset([0])).build()
         causal = self.mask is None and built.mask is None
@@ -152,9 +155,7 @@ class RegressionPrompts(Prompts):
             yield longest.build(also_scored=counts)
         else:
             for count in counts:
-                yield self.arrange(
-                    replace(origin, examples=origin.examples.points(slice(count + 1)), shots=count).build()
-                )
+                yield self.arrange(origin.cut(count, True))
 
 
 @dataclass(frozen=True)
@@ -211,8 +212,6 @@ class VectorOrigin:
         return [f"{target:.4g}" for target in prompts.targets[index][prompts.scored[index]].tolist()]
 
     def control(self, kind: str, seed: int) -> Prompts:
-        if kind == "zero-shot":
-            return replace(self, examples=self.examples.points(slice(self.shots, None)), shots=0).build()
         generator, ys = torch.Generator().manual_seed(seed), self.examples.ys.clone()
         shown = ys[:, : self.shots]
         if kind == "shuffled labels":
@@ -226,6 +225,20 @@ class VectorOrigin:
             )
             shown.copy_(shown.gather(0, other % len(ys)))
         return replace(self, examples=replace(self.examples, ys=ys)).build()
+
+    def cut(self, shots: int, ask_next: bool) -> Prompts:
+        asked = [shots] if ask_next else range(self.shots, self.examples.ys.shape[1])
+        return replace(self, examples=self.examples.points([*range(shots), *asked]), shots=shots).build()
+
+    def task_ids(self) -> Tensor | None:
+        parts = [p.reshape(len(p), -1).double() for p in self.examples.parameters.values()]
+        return torch.cat(parts, 1).unique(dim=0, return_inverse=True)[1] if parts else None
+
+    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, Tensor]:
+        """The query repeats the first example's x, so the key to copy from is that example's label."""
+        examples = self.examples.subset([*range(min(n, len(self.examples.ys)))])
+        prompts = replace(self, examples=examples.points([*range(self.shots), 0])).build()
+        return prompts, torch.where(prompts.scored, self.reader.tokens_per_example - 1, -1)
 
     def choices(self) -> Choices:
         if self.examples.ys.shape[1] != self.shots + 1:

@@ -61,6 +61,10 @@ class Result(ABC):
         """The part of the table that is printed."""
         return self.to_frame()
 
+    def series(self) -> dict[str, Tensor]:
+        """Named values [prompt], whose means can be followed over training."""
+        raise ValueError(f"A {type(self).__name__} has no single quantities to follow over training.")
+
     def section(self) -> Section:
         """This result as part of a page."""
         return Section(self.title(), self.notes(), self.plot(), self.shown())

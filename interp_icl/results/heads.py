@@ -11,7 +11,7 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 from interp_icl.results import statistics
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import FALSE_DISCOVERY_RATE, interval
+from interp_icl.results.statistics import FALSE_DISCOVERY_RATE, frame_of, with_interval
 from interp_icl.views import figures
 
 Head = tuple[int, int]
@@ -23,7 +23,7 @@ def _ablation(settings: dict[str, Any]) -> str:
     )
 
 
-def _sign_notes(settings: dict[str, Any]) -> list[str]:
+def sign_notes(settings: dict[str, Any]) -> list[str]:
     sign = "positive" if settings["lower_is_better"] else "negative"
     notes = [
         f"An effect is {settings['metric']} ablated minus intact: {sign} means that the heads were helping."
@@ -32,11 +32,6 @@ def _sign_notes(settings: dict[str, Any]) -> list[str]:
         kind = f"prompts with {reference['control']}" if "control" in reference else "given prompts"
         notes.append(f"Replacement values come from {reference['n']} {kind}.")
     return notes
-
-
-def _with_interval(values: Tensor, name: str, prefix: str = "") -> dict[str, Tensor]:
-    low, high = interval(values)
-    return {name: values.double().mean(-1), f"{prefix}low": low, f"{prefix}high": high}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -78,7 +73,7 @@ class HeadEffects(Result):
     def notes(self) -> list[str]:
         tested, passed = len(self._frame), int(self._frame["significant"].sum())
         notes = [
-            *_sign_notes(self.settings),
+            *sign_notes(self.settings),
             f"{passed} of {tested} heads pass false-discovery control at {FALSE_DISCOVERY_RATE:.0%}. "
             "The table starts with the most harmful, and picking extremes overstates them.",
             *super().notes(),
@@ -97,11 +92,11 @@ class HeadEffects(Result):
         values = self.values[layer, head]
         p = statistics.p_values(values)
         q = statistics.q_values(p)
-        columns = {"layer": layer, "head": head} | _with_interval(values, "effect")
+        columns = {"layer": layer, "head": head} | with_interval(values, "effect")
         columns |= {"p": p, "q": q, "significant": q <= FALSE_DISCOVERY_RATE}
         if self.checked is not None:
-            columns |= _with_interval(self.checked[layer, head], "exact", "exact_")
-        return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+            columns |= with_interval(self.checked[layer, head], "exact", "exact_")
+        return frame_of(columns)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each head, the most harmful ablation first."""
@@ -109,6 +104,9 @@ class HeadEffects(Result):
 
     def shown(self) -> pd.DataFrame:
         return self._frame.head(10)
+
+    def series(self) -> dict[str, Tensor]:
+        return {head_name(head): self.values[head] for head in sorted(self.top(self.mean.numel()))}
 
     def plot(self) -> figures.Picture:
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
@@ -149,7 +147,7 @@ class GroupEffects(Result):
 
     def notes(self) -> list[str]:
         return [
-            *_sign_notes(self.settings),
+            *sign_notes(self.settings),
             f"'random' is the mean of {self.random.shape[1]} random sets of as many heads, and its "
             "interval is conditional on those sets. 'excess' is the effect minus that mean.",
             *super().notes(),
@@ -157,9 +155,9 @@ class GroupEffects(Result):
 
     def to_frame(self) -> pd.DataFrame:
         control = self.random.mean(1)
-        columns = _with_interval(self.values, "effect") | _with_interval(control, "random", "random_")
-        columns |= _with_interval(self.values - control, "excess", "excess_")
-        frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+        columns = with_interval(self.values, "effect") | with_interval(control, "random", "random_")
+        columns |= with_interval(self.values - control, "excess", "excess_")
+        frame = frame_of(columns)
         frame.insert(0, "group", list(self.groups))
         frame.insert(1, "size", [len(heads) for heads in self.groups.values()])
         return frame

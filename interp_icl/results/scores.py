@@ -41,6 +41,9 @@ class Scores(Result):
         frame.insert(0, "metric", self.settings["metric"])
         return frame
 
+    def series(self) -> dict[str, Tensor]:
+        return {self.settings["metric"]: self.values}
+
     def plot(self) -> figures.Picture:
         return figures.histogram(self.values.numpy(), self.mean, self.interval, self.settings["metric"])
 
@@ -68,6 +71,10 @@ class Comparison(Result):
             for measure, values in zip(self.measures, self.values, strict=True)
         ]
         return pd.concat(frames, ignore_index=True)[["measure", "condition", "mean", "low", "high"]]
+
+    def series(self) -> dict[str, Tensor]:
+        names = [f"{measure}, {condition}" for measure in self.measures for condition in self.conditions]
+        return dict(zip(names, self.values.flatten(0, 1), strict=True))
 
     def plot(self) -> figures.Picture:
         return figures.whiskers(self.to_frame(), same_scale="method" in self.settings)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
+import pandas as pd
 import torch
 from scipy import stats
 from torch import Tensor
@@ -52,6 +53,32 @@ def interval(values: Tensor) -> tuple[Tensor, Tensor]:
     ordered = torch.cat(means, -1).sort(-1).values
     rank = int(tail * _BOOTSTRAP_DRAWS)
     return ordered[..., rank], ordered[..., -1 - rank]
+
+
+def with_interval(values: Tensor, name: str, prefix: str = "") -> dict[str, Tensor]:
+    """Columns for a table: the means under ``name``, and ``low`` and ``high`` after ``prefix``."""
+    low, high = interval(values)
+    return {name: values.double().mean(-1), f"{prefix}low": low, f"{prefix}high": high}
+
+
+def frame_of(columns: dict[str, Tensor]) -> pd.DataFrame:
+    return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+
+
+def ratio_terms(top: Tensor, bottom: Tensor) -> Tensor:
+    """A number for each prompt whose mean is the ratio of two means, and whose interval is that ratio's.
+
+    This is the delta method.
+    """
+    divisor = bottom.double().mean(-1, keepdim=True)
+    ratio = top.double().mean(-1, keepdim=True) / divisor
+    return ratio + (top - ratio * bottom) / divisor
+
+
+def clear_ratio(top: Tensor, bottom: Tensor) -> Tensor:
+    """``ratio_terms``, or NaN where the interval of the divisor includes zero."""
+    low, high = interval(bottom)
+    return ratio_terms(top, bottom).where(((low > 0) | (high < 0))[..., None], torch.nan)
 
 
 def rate_interval(successes: Tensor) -> tuple[Tensor, Tensor]:

@@ -64,6 +64,7 @@ class TrainConfig:
         queries: Queries asked at once in each training prompt.
         log_every: Steps between measurements of the error on 1,024 validation prompts.
         checkpoint_every: Keep the weights at multiples of this step; 0 keeps only the latest.
+        pruned: ``(layer, head)`` pairs whose output weights are set to zero and stay there.
         precision: ``auto`` is bfloat16 mixed precision on a GPU that has it, and float32 elsewhere.
     """
 
@@ -79,6 +80,7 @@ class TrainConfig:
     seed: NonNegativeInt = 0
     log_every: PositiveInt = 100
     checkpoint_every: NonNegativeInt = 0
+    pruned: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     def __post_init__(self) -> None:
@@ -87,6 +89,9 @@ class TrainConfig:
         whole_number("The curriculum's shots", self.curriculum.shots, 0, self.shots)
         if bool(self.curriculum.steps) != bool(self.curriculum.dim or self.curriculum.shots):
             raise ValueError("A curriculum needs steps, and a starting dim or shots.")
+        for layer, head in self.pruned:
+            whole_number("A pruned head's layer", layer, 0, self.model.layers - 1)
+            whole_number(f"A pruned head of layer {layer}", head, 0, self.model.head_shapes()[layer][0] - 1)
         self.model.reader(self.task.dim).check(self.task.dim, self.shots)
 
     @classmethod

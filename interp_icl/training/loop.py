@@ -74,6 +74,7 @@ class _Trainer:
     def __init__(self, config: TrainConfig, run: Run, device: torch.device) -> None:
         self.config, self.run, self.device = config, run, device
         self.network = SmallTransformer(config.model, config.task.dim, config.seed).to(device)
+        self.network.prune(config.pruned)
         self.objective = Objective(config, self.network)
         self.optimizers = Optimizers(self.network, config.optimizer)
         self.ceiling = _BLOW_UP * max(1.0, self.objective.error()[0])
@@ -92,6 +93,7 @@ class _Trainer:
         }
         require_same(fixed, own, f"A continuation of {parent.path} keeps its model and optimiser")
         self._restore(parent.path)
+        self.network.prune(self.config.pruned)
         if self.step >= self.config.steps:
             raise ValueError(f"{parent.path} is at step {self.step}, so steps must be more than that.")
         self.first_step, self.parent, self.threads = self.step, parent.path.name, torch.get_num_threads()
@@ -149,8 +151,10 @@ class _Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
             loss = self.objective.losses(self.objective.batch(self.step)).mean()
         loss.backward()
+        self.network.prune(self.config.pruned)  # the gradients, which would count in clipping and in Muon
         if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
             return float("nan")
+        self.network.prune(self.config.pruned)
         self.step += 1
         self.seconds += time.perf_counter() - start
         return loss.item()

@@ -3,16 +3,18 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 
 
 class Picture(Figure):
@@ -24,13 +26,20 @@ class Picture(Figure):
         return buffer.getvalue()
 
 
-def _picture(width: float, height: float) -> Picture:
+def picture(width: float, height: float) -> Picture:
     return Picture(figsize=(width, height), layout="constrained")
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Keep matplotlib from reading text between dollar signs as mathematics."""
     return text.replace("$", r"\$")
+
+
+def name_ticks(axis: Axis, names: Sequence[str], most: int, **style: Any) -> None:
+    """Label the places 0, 1, ... of an axis, leaving some out if there are more than ``most`` numbers."""
+    step = -(-len(names) // most) if any(name[-1:].isdigit() for name in names[-2:]) else 1
+    shown = range(0, len(names), step)
+    axis.set_ticks(shown, [literal(names[index]) for index in shown], **style)
 
 
 def _tidy(axes: Axes) -> None:
@@ -44,7 +53,7 @@ def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_bette
     wide = layers > 1.5 * heads
     grid, (across, down) = (effects.T, ("layer", "head")) if wide else (effects, ("head", "layer"))
     cell = min(0.6, 7.5 / max(grid.shape))
-    figure = _picture(max(4.5, cell * grid.shape[1] + 2), max(2.8, cell * grid.shape[0] + 1.1))
+    figure = picture(max(4.5, cell * grid.shape[1] + 2), max(2.8, cell * grid.shape[0] + 1.1))
     axes = figure.subplots()
     limit = float(np.nanmax(np.abs(effects))) or 1.0
     colours = colormaps["RdBu_r" if lower_is_better else "RdBu"].with_extremes(bad="#bbbbbb")
@@ -56,7 +65,7 @@ def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_bette
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.grid(False)
-    figure.colorbar(image, label=_literal(label))
+    figure.colorbar(image, label=literal(label))
     return figure
 
 
@@ -64,15 +73,15 @@ def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
     """Means with intervals: a panel for each ``measure``, and a row for each ``condition``."""
     panels = list(frame.groupby("measure", sort=False))
     rows = len(panels[0][1])
-    figure = _picture(1.4 + 2.7 * len(panels), 1.0 + 0.28 * rows)
+    figure = picture(1.4 + 2.7 * len(panels), 1.0 + 0.28 * rows)
     grid = figure.subplots(1, len(panels), sharey=True, sharex=same_scale, squeeze=False)[0]
     for axes, (measure, part) in zip(grid, panels, strict=True):
-        axes.hlines(range(rows), part["low"], part["high"], color=_COLOURS[1])
-        axes.plot(part["mean"], range(rows), "o", color=_COLOURS[1])
+        axes.hlines(range(rows), part["low"], part["high"], color=COLOURS[1])
+        axes.plot(part["mean"], range(rows), "o", color=COLOURS[1])
         if same_scale:
             axes.axvline(0, color="grey", linewidth=0.8)
-        axes.set_yticks(range(rows), [_literal(name) for name in part["condition"]])
-        axes.set(xlabel=_literal(measure), ylim=(rows - 0.5, -0.5))
+        axes.set_yticks(range(rows), [literal(name) for name in part["condition"]])
+        axes.set(xlabel=literal(measure), ylim=(rows - 0.5, -0.5))
         _tidy(axes)
     return figure
 
@@ -86,6 +95,7 @@ def curves(
     faint: np.ndarray | None = None,
     log_range: tuple[float, float] | None = None,
     mark: tuple[float, str] | None = None,
+    ticks: Sequence[str] | None = None,
 ) -> Picture:
     """Lines with bands, each given as [point, (mean, low, high)].
 
@@ -93,23 +103,26 @@ def curves(
         faint: Single random draws [draw, point], to show behind.
         log_range: Use a logarithmic axis over this range.
         mark: A place on the x axis, and its name.
+        ticks: Names for the places 0, 1, ... of the x axis.
     """
-    figure = _picture(8, 3.8)
+    figure = picture(8, 3.8)
     axes = figure.subplots()
     for index, (name, line) in enumerate(lines.items()):
-        colour, width = _COLOURS[index % len(_COLOURS)], 1.2 if index else 2.5
+        colour, width = COLOURS[index % len(COLOURS)], 1.2 if index else 2.5
         axes.plot(
-            x, line[:, 0], ".-", color=colour, linewidth=width, label=_literal(name), zorder=2 + (not index)
+            x, line[:, 0], ".-", color=colour, linewidth=width, label=literal(name), zorder=2 + (not index)
         )
         axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
     if faint is not None:
-        axes.plot(x, faint.T, color=_COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
+        axes.plot(x, faint.T, color=COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
     if log_range is not None:
         axes.set(yscale="log", ylim=log_range)
     if mark is not None:
         axes.axvline(mark[0], color="grey", linestyle=":", label=mark[1])
-    axes.set(xlabel=xlabel, ylabel=_literal(ylabel))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel=xlabel, ylabel=literal(ylabel))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=x.dtype.kind == "i"))
+    if ticks is not None:
+        name_ticks(axes.xaxis, ticks, 16)
     _tidy(axes)
     figure.legend(loc="outside right upper", frameon=False)
     return figure
@@ -117,12 +130,12 @@ def curves(
 
 def histogram(values: np.ndarray, mean: float, interval: tuple[float, float], label: str) -> Picture:
     """Per-prompt values, with their mean and its interval."""
-    figure = _picture(5.5, 2.8)
+    figure = picture(5.5, 2.8)
     axes = figure.subplots()
-    axes.hist(values[np.isfinite(values)], bins=20, color=_COLOURS[1])
-    axes.axvspan(*interval, color=_COLOURS[0], alpha=0.25, linewidth=0)
-    axes.axvline(mean, color=_COLOURS[0], label="mean and interval")
-    axes.set(xlabel=_literal(label), ylabel="prompts")
+    axes.hist(values[np.isfinite(values)], bins=20, color=COLOURS[1])
+    axes.axvspan(*interval, color=COLOURS[0], alpha=0.25, linewidth=0)
+    axes.axvline(mean, color=COLOURS[0], label="mean and interval")
+    axes.set(xlabel=literal(label), ylabel="prompts")
     axes.legend(frameon=False)
     _tidy(axes)
     return figure
@@ -132,7 +145,7 @@ def patterns(weights: np.ndarray, names: Sequence[str]) -> Picture:
     """Attention [head, query, key] on one signed scale."""
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
-    figure = _picture(2.7 * columns + 1, 2.7 * rows)
+    figure = picture(2.7 * columns + 1, 2.7 * rows)
     limit = float(np.abs(weights).max()) or 1.0
     for index, name in enumerate(names):
         axes = figure.add_subplot(rows, columns, index + 1, title=name, xlabel="key", ylabel="query")

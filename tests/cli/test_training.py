@@ -4,19 +4,6 @@ import pytest
 import tiny
 
 import interp_icl as icl
-from interp_icl.cli.app import main
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_train_evaluate_and_ablate(command, tmp_path):
@@ -67,7 +54,9 @@ def test_the_demo_writes_one_report(command, tmp_path):
     assert "already exists" in command("demo --steps 20 --out d")[2]
 
 
-@pytest.mark.parametrize("name", ["linear-5d", "linear-20d", "linear-20d-long", "sparse", "relu-network"])
+@pytest.mark.parametrize(
+    "name", ["linear-5d", "linear-20d", "linear-20d-long", "sparse", "sparse-16d", "relu-network"]
+)
 def test_presets_are_listed_and_valid(command, name):
     assert name in "".join(command("train --help")[1].split())
     assert icl.TrainConfig.preset(name).task.function in name

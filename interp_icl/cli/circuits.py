@@ -1,0 +1,33 @@
+"""``interp-icl circuits``"""
+
+from typing import Annotated
+
+from typer import Option
+
+import interp_icl as icl
+from interp_icl.cli import common
+from interp_icl.cli.inputs import Inputs, command
+
+
+@command
+def circuits(
+    inputs: Inputs,
+    top: Annotated[int, Option(help="How many heads the circuit has.")] = 6,
+    positions: Annotated[
+        str, Option(help="Where heads are ablated: all, last, query, inputs or labels.")
+    ] = "all",
+    method: Annotated[str, Option(help="resample, mean or zero.")] = "resample",
+    metric: common.Metric = None,
+) -> "icl.Report":
+    """Trace the paths between the top heads, and see where heads look and what they write."""
+    model, [prompts] = inputs.model_and_prompts(n=(32, 256))
+    return icl.study_circuit(
+        model,
+        prompts,
+        top,
+        positions=positions,
+        method=method,
+        metric=metric,
+        seed=inputs.seed,
+        memory_gb=inputs.memory_gb,
+    )

@@ -1,0 +1,53 @@
+"""``interp-icl probe``"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import interp_icl as icl
+from interp_icl.cli.inputs import Inputs, command, parse_heads
+
+
+@command
+def probe(
+    inputs: Inputs,
+    target: Annotated[
+        str | None,
+        Option(help="answer (default), task, weights, preprocessed, a learner's name, or a .npy file."),
+    ] = None,
+    versus: Annotated[
+        list[str] | None,
+        Option(metavar="FILE_OR_NAME", help="Mix in this text task, and probe for the task."),
+    ] = None,
+    positions: Annotated[str, Option(help="last, inputs or labels.")] = "last",
+    heads: Annotated[str | None, Option(help="Probe these heads' outputs, as 5.1,7.10.")] = None,
+    by_examples: Annotated[bool, Option("--by-examples", help="Also probe after fewer examples.")] = False,
+    untrained: Annotated[bool, Option("--untrained", help="Add an untrained model as a control.")] = False,
+) -> "icl.Report":
+    """Probe each layer, beside the embedding and shuffled targets."""
+    options: dict[str, Any] = {"heads": None if heads is None else parse_heads(heads), "positions": positions}
+    options |= {"untrained": untrained, "seed": inputs.seed, "memory_gb": inputs.memory_gb}
+    aim = _target(target or ("task" if versus else "answer"))
+    model, parts = inputs.model_and_prompts(*versus or [], n=(512 // (1 + len(versus or [])), 2048))
+    prompts = icl.mixed_prompts(parts) if versus else parts[0]
+    results: dict[str, icl.Result] = {"probes": icl.probe_layers(model, prompts, aim, **options)}
+    if by_examples:
+        results["by_examples"] = icl.probe_examples(model, prompts, aim, **options)
+    return icl.Report(f"Probes: {model.cfg.model_name} on {prompts.settings['task']}", results, "probes")
+
+
+def _target(name: str) -> Any:
+    import numpy as np
+
+    from interp_icl.checks import one_of
+    from interp_icl.learners.catalog import LEARNERS
+    from interp_icl.methods.probe_targets import NAMED
+
+    if Path(name).suffix.lower() == ".npy":
+        try:
+            return np.load(name, allow_pickle=False)
+        except (ValueError, EOFError):
+            raise ValueError(f"{name} is not an array of numbers or text saved by numpy.save.") from None
+    one_of("target", name, dict.fromkeys([*NAMED, *LEARNERS]))
+    return name if name in NAMED else icl.learner(name)

@@ -1,0 +1,117 @@
+"""Linear probes. Scaling and regularisation come from the rows that are given, and from no others."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold
+from torch import Tensor
+
+_ALPHAS = torch.logspace(-8, 5, 14, dtype=torch.float64)  # for each row, on standardised features
+_CS = (1e-5, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+_FOLDS = 4
+_ENOUGH = 150  # validation rows after which a logistic probe needs no further fold
+_OUTPUTS = 32  # a wider target chooses its alpha on this many random directions
+_NOISE = 1e-4  # a feature that varies by less than this share of the features' size is rounding
+
+
+class Probe(NamedTuple):
+    """Outputs are ``features @ weight + bias``: numbers, or a score for each class."""
+
+    weight: Tensor
+    bias: Tensor
+    penalty: float
+
+
+def fit_probes(features: Tensor, targets: Sequence[Tensor], groups: Tensor, classes: int) -> list[Probe]:
+    """A probe for each target: ridge for numbers [row, output], or logistic for class numbers [row].
+
+    The penalty is chosen by cross-validation that keeps each group in one fold.
+    """
+    features = features.double()
+    mean, spread = features.mean(0), features.std(0, correction=0)
+    scale = (1 / spread).where(spread > _NOISE * features.abs().median() + 1e-6 * mean.abs(), 0)
+    x = (features - mean) * scale
+    splits = GroupKFold(min(_FOLDS, len(groups.unique()))).split(groups, groups=groups)
+    folds = [torch.from_numpy(held) for _, held in splits]
+    if classes:
+        found = [_logistic(x.float().numpy(), y.numpy(), folds, classes) for y in targets]
+    else:
+        found = _ridge(x, [y.double() for y in targets], folds)
+    scaled = [probe.weight * scale[:, None] for probe in found]
+    return [Probe(w, probe.bias - mean @ w, probe.penalty) for w, probe in zip(scaled, found, strict=True)]
+
+
+def _ridge(x: Tensor, targets: list[Tensor], folds: list[Tensor]) -> list[Probe]:
+    """One decomposition serves all alphas, folds and targets.
+
+    With the hat matrix ``H``, a fold's held-out residuals are ``(I - H[fold, fold])^-1`` times its own.
+    """
+    n, outputs = len(x), targets[0].shape[1]
+    if n <= x.shape[1]:
+        spectrum, basis = torch.linalg.eigh(x @ x.T)
+        basis = basis * spectrum.clamp(min=0).sqrt()
+    else:
+        spectrum, directions = torch.linalg.eigh(x.T @ x)
+        basis = x @ directions
+    basis = torch.cat([basis, x.new_ones(n, 1)], 1)  # the intercept, which has no penalty
+    sketch = torch.randn(outputs, _OUTPUTS, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+    y = torch.cat([target @ sketch if outputs > _OUTPUTS else target for target in targets], 1)
+    moments, errors = basis.T @ y, y.new_zeros(len(_ALPHAS), y.shape[1])
+    for error, alpha in zip(errors, _ALPHAS * n, strict=True):
+        inverse = 1 / torch.cat([spectrum.clamp(min=0) + alpha, x.new_full((1,), n)])
+        residuals = y - basis @ (inverse[:, None] * moments)
+        for fold in folds:
+            error += _held_out(basis[fold] * inverse.sqrt(), residuals[fold]).square().sum(0)
+    best = errors.unflatten(1, (len(targets), -1)).sum(2).nan_to_num(torch.inf).argmin(0)
+    probes = []
+    for target, alpha in zip(targets, (_ALPHAS[best] * n).tolist(), strict=True):
+        fit = Ridge(alpha, solver="cholesky").fit(x.numpy(), target.numpy())
+        weight = torch.from_numpy(fit.coef_.reshape(outputs, -1).T)
+        probes.append(Probe(weight, torch.as_tensor(fit.intercept_).reshape(-1), alpha))
+    return probes
+
+
+def _held_out(root: Tensor, residuals: Tensor) -> Tensor:
+    """``(I - root root')^-1 residuals``, through the smaller of the two systems."""
+    tall = len(root) > root.shape[1]
+    gram = root.T @ root if tall else root @ root.T
+    system = torch.eye(len(gram), dtype=root.dtype) - gram
+    solved: Tensor = torch.linalg.solve_ex(system, root.T @ residuals if tall else residuals).result
+    return residuals + root @ solved if tall else solved
+
+
+def _logistic(x: np.ndarray, y: np.ndarray, folds: list[Tensor], classes: int) -> Probe:
+    """Weaken the penalty, each fit starting from the last, until the held-out Brier score stops falling."""
+    rows = np.arange(len(x))
+    used = folds[: -(-_ENOUGH // len(folds[0]))]
+    splits = [(np.setdiff1d(rows, held), held.numpy()) for held in used]
+    splits = [(kept, held) for kept, held in splits if len(set(y[kept])) > 1]
+    models = [LogisticRegression(warm_start=True, tol=1e-3, max_iter=200) for _ in splits]
+    best, least, worse = _CS[0], np.inf, 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # a fit that stops early is still scored held out
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        for c in _CS:
+            loss = 0.0
+            for model, (kept, held) in zip(models, splits, strict=True):
+                chances = model.set_params(C=c).fit(x[kept], y[kept]).predict_proba(x[held])
+                loss += np.square(chances - (y[held, None] == model.classes_)).sum()
+            best, least, worse = (c, loss, 0) if loss < least else (best, least, worse + 1)
+            if worse == 2:
+                break
+        fit = LogisticRegression(C=best, tol=1e-3, max_iter=200).fit(x, y)
+    weight = torch.zeros(x.shape[1], classes, dtype=torch.float64)
+    bias = torch.full((classes,), -torch.inf, dtype=torch.float64)  # a class never seen is never predicted
+    seen = torch.from_numpy(fit.classes_)
+    bias[seen] = 0
+    scored = seen[1:] if len(seen) == 2 else seen
+    weight[:, scored], bias[scored] = (
+        torch.tensor(fit.coef_.T).double(),
+        torch.tensor(fit.intercept_).double(),
+    )
+    return Probe(weight, bias, 1 / best)

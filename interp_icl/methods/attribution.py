@@ -1,0 +1,79 @@
+"""What does each head and MLP write directly toward the answer?"""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp_icl.engine.metrics import widen
+from interp_icl.engine.sources import activations
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.models.anatomy import head_counts
+from interp_icl.models.writes import head_writes, output_rows, read_through
+from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.results.grids import Grid
+
+_AT_ONCE = 64
+
+
+def attribute_logits(
+    model: Any,
+    prompts: Prompts,
+    *,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Grid:
+    """Direct logit attribution at the last token [1, layer, head or MLP], with norms held at their scale.
+
+    For tokens, a part's value is what it adds to the logit of the answer's first token, less the mean logit,
+    before any soft cap. For regression it is what it adds to the prediction, times the target's sign.
+    """
+    engine, prompts = Engine(model, **options), prompts.under(scheme)
+    values, control = (
+        torch.cat([_direct(engine.quiet(), own[i : i + _AT_ONCE]) for i in range(0, len(own), _AT_ONCE)], -1)
+        for own in (prompts, prompts.random_labels(seed))
+    )
+    heads = max(head_counts(model))
+    return Grid(
+        values=values[None],
+        control=control[None],
+        control_name="the same on prompts with random labels",
+        measures=["direct contribution"],
+        rows=[str(layer) for layer in range(len(values))],
+        columns=[*map(str, range(heads)), "MLP"][: values.shape[1]],
+        names=["layer", "head"],
+        heading="Direct attribution of the output",
+        explanation="What each part writes toward the right answer at the last token: to its first token's "
+        "logit, or to the prediction times the target's sign. With the embedding and biases, the parts sum "
+        "to the output, which is an identity. Effects through later layers are not counted.",
+        settings={"seed": seed} | engine.describe(prompts),
+    )
+
+
+def _direct(engine: Engine, prompts: Prompts) -> Tensor:
+    model, token = engine.model, prompts.token_at("last")
+    counts, final = head_counts(model), ("resid_post", len(model.blocks) - 1)
+    sites = ["z", "attn_out", *([] if model.cfg.attn_only else ["mlp_out"])]
+    places = [("resid_pre", 0), final, *((site, layer) for site in sites for layer in range(len(counts)))]
+    found = dict(zip(places, activations(engine, prompts, places, token), strict=True))
+    total = sum(widen(own) for (site, _), own in found.items() if site not in ("z", "resid_post"))
+    tolerance = 1e-3 if found[final].element_size() >= 4 else 5e-2
+    if (total - found[final]).norm() > tolerance * widen(found[final]).norm():
+        raise ValueError("Attribution needs a residual stream that is the sum of its parts.")
+    targets = prompts.targets[token].to(found[final].device)
+    numbers = targets.is_floating_point()
+    direction = (
+        output_rows(model, (targets * 0).long()) * targets.sign()[:, None]
+        if numbers
+        else output_rows(model, targets)
+    )
+    direction = read_through(getattr(model, "ln_final", None), found[final][:, 0], direction)
+    values = direction.new_full((len(counts), max(counts) + len(sites) - 2, len(prompts)), torch.nan)
+    for layer, count in enumerate(counts):
+        values[layer, :count] = torch.einsum(
+            "phm,pm->hp", head_writes(model, layer, found["z", layer]), direction
+        )
+        if "mlp_out" in sites:
+            values[layer, -1] = (found["mlp_out", layer][:, 0] * direction).sum(1)
+    return values.cpu()

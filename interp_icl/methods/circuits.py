@@ -1,0 +1,130 @@
+"""Which heads feed which, and how much do they do alone?"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import whole_number
+from interp_icl.engine import paths
+from interp_icl.engine.metrics import Metric, MetricLike, measure
+from interp_icl.engine.sweep import RunOptions
+from interp_icl.methods import ablation, interventions
+from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
+from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.methods.attention import attention_patterns
+from interp_icl.methods.attribution import attribute_logits
+from interp_icl.methods.evaluation import evaluate_controls
+from interp_icl.methods.head_scores import attention_shares, score_heads
+from interp_icl.methods.pruning import retention
+from interp_icl.models.anatomy import is_live
+from interp_icl.progress import progress_bar
+from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.results.base import Result
+from interp_icl.results.circuits import Circuit
+from interp_icl.results.heads import Head
+from interp_icl.results.report import Report
+
+MAX_HEADS = 32
+_SCREEN = 4  # gradients pick this many candidates for each head that is wanted
+
+
+def patch_paths(
+    model: Any, prompts: Prompts, heads: Iterable[Head], **options: Unpack[AblationOptions]
+) -> Circuit:
+    """Cut each direct path from one of ``heads`` to a later one, or to the output.
+
+    The options are those of ``ablate_heads``, and say what the path carries in place of the sender's output.
+    Choose the heads on other prompts.
+    """
+    return circuit_among(ablation.ablator(model, prompts, options), checked_heads(model, heads))
+
+
+def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
+    whole_number("The number of heads in a circuit", len(heads), 1, MAX_HEADS)
+    heads, everyone = sorted(heads), checked_heads(setup.engine.model, None)
+    edges = [[i, j] for i, a in enumerate(heads) for j, b in enumerate(heads) if a[0] < b[0]]
+    edges += [[i, -1] for i in range(len(heads))]
+    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(setup.seed))
+    others = {everyone[i][0]: everyone[i] for i in order if everyone[i] not in heads}
+    real = [(heads[i], heads[j] if j >= 0 else None) for i, j in edges]
+    controls = [(others.get(sender[0]), receiver) for sender, receiver in real]
+    wanted = list(dict.fromkeys((sender, to) for sender, to in real + controls if sender))
+    parts = []
+    with progress_bar(len(setup.prompts), setup.engine.options.progress) as bar:
+        for ids in torch.arange(len(setup.prompts)).split(
+            paths.prompts_at_once(setup.engine, setup.prompts, wanted)
+        ):
+            own = setup.subset(ids)
+
+            def run(version: Prompts, metric: Metric, own: Ablator = own) -> Tensor:
+                return paths.patch_paths(
+                    own.engine.quiet(), version, wanted, lambda h: own.edits([h])[0], metric
+                )
+
+            parts.append(measure(run, own.prompts, setup.metric))
+            bar.update(len(ids))
+    rows = torch.cat(parts, 1)
+    effects: dict[Any, Tensor] = dict(zip(wanted, rows[1:] - rows[0], strict=True))
+    return Circuit(
+        values=torch.stack([effects[path] for path in real]),
+        control=torch.stack([effects.get(path, rows[0] * torch.nan) for path in controls]),
+        heads=[list(head) for head in heads],
+        edges=edges,
+        settings=setup.settings(),
+    )
+
+
+def _top_heads(setup: Ablator, count: int) -> list[Head]:
+    """By exact effect. Where that costs a pass for each of many heads, gradients pick the candidates."""
+    heads = checked_heads(setup.engine.model, None)
+    smooth = setup.settings()["metric"] in ("logprob", "prob", "logit_diff", "squared_error")
+    if smooth and setup.positions not in ("last", "query") and len(heads) > 2 * _SCREEN * count:
+        heads = ablation.estimated_effects(setup, heads, 0).top(_SCREEN * count)
+    return ablation.exact_effects(setup, heads).top(count)
+
+
+def study_circuit(
+    model: Any,
+    prompts: Prompts,
+    top: int = 6,
+    *,
+    positions: str = "all",
+    method: str = "resample",
+    metric: MetricLike = None,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Every circuit analysis as one report. ``interp-icl circuits`` is this.
+
+    The ``top`` heads are ranked on half of the queries. All that depends on them uses the other half.
+    """
+    prompts, top = prompts.under(scheme), whole_number("top", top, 1, MAX_HEADS)
+    shuffled = prompts.shuffled(seed)  # refuses prompts without demonstrations before any work
+    run: Any = options
+    scoring: Any = {"metric": metric, "seed": seed} | run
+    setup = ablation.ablator(model, prompts, {"method": method, "positions": positions} | scoring)
+    ranking, held_out = ablation.split_queries(shuffled, seed)
+    heads, rest = _top_heads(setup.subset(ranking), top), setup.subset(held_out)
+    chosen = {"circuit": circuit_among(rest, heads)}
+    kept = retention(rest, heads, checked_heads(model, None), RANDOM_DRAWS)
+    results: dict[str, Result] = {"controls": evaluate_controls(model, prompts, seed=seed, **run)}
+    for name, result in (chosen | {"retained": kept}).items():
+        results[name] = replace(result, settings=result.settings | {"held_out": True})
+    results["head_scores"] = score_heads(model, prompts, seed=seed, **run)
+    for by in ("role", "demonstration"):
+        results[f"attention_by_{by}"] = attention_shares(model, rest.prompts, heads, by=by, **run)
+    results["attribution"] = attribute_logits(model, prompts, seed=seed, **run)
+    results["patched_heads"] = interventions.patch_heads(model, prompts, **scoring)
+    results["patched_layers"] = interventions.patch_layers(model, prompts, **scoring)
+    if is_live(model, ("scores", 0)):
+        pairs = [("query", role) for role in ("labels", "inputs") if prompts.select(role).any()]
+        results["knockout"] = interventions.knock_out(model, prompts, pairs, **scoring)
+    if not model.cfg.attn_only:
+        results["mlps"] = interventions.ablate_mlps(model, prompts, **scoring)
+    results["attention"] = attention_patterns(model, rest.prompts, heads[:6], **run)
+    task = prompts.settings.get("task", "the given prompts")
+    return Report(f"Circuit: {setup.settings()['model']['name']} on {task}", results, "circuit")

@@ -1,0 +1,187 @@
+"""Interventions by layer: MLP ablation, attention knockout and activation patching."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import one_of
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.metrics import MetricLike, metric_name
+from interp_icl.engine.sources import Donors
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.models.anatomy import uses_softmax
+from interp_icl.prompts.core import POSITIONS, Prompts, Scheme
+from interp_icl.results.grids import Grid
+
+_UNRELATED = "the same change on prompts with random labels"
+_RESHUFFLED = "patching from another shuffle of the labels, which carries no mapping either"
+
+
+def _effects(
+    engine: Engine, prompts: Prompts, columns: Sequence[Sequence[Edit]], metric: MetricLike
+) -> Tensor:
+    """Each edit alone [1, layer, column, prompt]. A column is swept alone, to recompute only its tokens."""
+    sweeps = [engine.sweep(prompts, [[edit] for edit in column], metric) for column in columns]
+    return torch.stack([rows[1:] - rows[0] for rows in sweeps], 1)[None]
+
+
+def _layer_grid(
+    engine: Engine, prompts: Prompts, metric: MetricLike, about: dict[str, Any], **fields: Any
+) -> Grid:
+    name = metric_name(metric, prompts)
+    return Grid(
+        measures=[f"change in {name}"],
+        rows=[str(layer) for layer in range(len(engine.model.blocks))],
+        settings=about | {"metric": name} | engine.describe(prompts),
+        **fields,
+    )
+
+
+def _roles(positions: str | Sequence[str]) -> list[str]:
+    roles = [positions] if isinstance(positions, str) else list(positions)
+    for role in roles or [""]:
+        one_of("positions", role, POSITIONS)
+    return roles
+
+
+def ablate_mlps(
+    model: Any,
+    prompts: Prompts,
+    *,
+    positions: str | Sequence[str] = ("last",),
+    method: str = "zero",
+    metric: MetricLike = None,
+    reference: Prompts | None = None,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Grid:
+    """Ablate each layer's MLP at each of the ``positions``. Other options are as for ``ablate_heads``."""
+    engine, roles = Engine(model, **options), _roles(positions)
+    setups = [
+        Ablator.create(engine, prompts, method, role, metric, reference, scheme, seed, "mlp_out")
+        for role in roles
+    ]
+    prompts, layers = setups[0].prompts, range(len(model.blocks))
+    columns = [[Edit("mlp_out", i, None, own.positions, "set", own.value) for i in layers] for own in setups]
+    return _layer_grid(
+        engine,
+        prompts,
+        metric,
+        {key: setups[0].settings()[key] for key in ("method", "reference", "seed")},
+        values=_effects(engine, prompts, columns, metric),
+        control=_effects(engine, prompts.random_labels(seed + 1), columns, metric),
+        control_name=_UNRELATED,
+        columns=roles,
+        names=["layer", "positions"],
+        heading=f"Effect of each MLP: {method} ablation",
+        explanation="The metric ablated, minus the metric intact.",
+    )
+
+
+def knock_out(
+    model: Any,
+    prompts: Prompts,
+    pairs: Sequence[tuple[str, str]] = (("query", "labels"), ("query", "inputs")),
+    *,
+    metric: MetricLike = None,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Grid:
+    """In each layer alone, keep tokens of one role from attending to those of another, in all heads.
+
+    A softmax spreads the freed attention over the other keys. Linear and ReLU attention lose those terms.
+
+    Args:
+        pairs: ``(the role that attends, the role that is hidden from it)``.
+    """
+    engine, prompts = Engine(model, **options), prompts.under(scheme)
+    if not pairs or any(isinstance(pair, str) or len(_roles(pair)) != 2 for pair in pairs):
+        raise ValueError(f"pairs must be a list such as [('query', 'labels')], not {pairs!r}.")
+    value, layers = -torch.inf if uses_softmax(model) else 0.0, range(len(model.blocks))
+    columns = [[Edit("scores", i, None, asks, "set", value, keys) for i in layers] for asks, keys in pairs]
+    return _layer_grid(
+        engine,
+        prompts,
+        metric,
+        {"seed": seed},
+        values=_effects(engine, prompts, columns, metric),
+        control=_effects(engine, prompts.random_labels(seed), columns, metric),
+        control_name=_UNRELATED,
+        columns=[f"{asks} to {keys}" for asks, keys in pairs],
+        names=["layer", "attention"],
+        heading="Attention knockout",
+        explanation="The metric with that attention blocked in one layer, minus the metric intact. Other "
+        "layers can make up for one, so a small effect does not show that the route is unused.",
+    )
+
+
+def patch_layers(
+    model: Any,
+    prompts: Prompts,
+    *,
+    positions: str | Sequence[str] = ("labels", "query", "last"),
+    metric: MetricLike = None,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Grid:
+    """Run the prompts with shuffled labels, and put back the intact residual stream after one layer."""
+    engine, prompts, roles = Engine(model, **options), prompts.under(scheme), _roles(positions)
+    shuffled, layers, found = prompts.shuffled(seed), range(len(model.blocks)), []
+    engine.check(prompts, [])
+    for donors in (Donors(engine, prompts), Donors(engine, prompts.shuffled(seed + 1))):
+        columns = [[Edit("resid_post", i, None, role, "set", donors) for i in layers] for role in roles]
+        found.append(_effects(engine, shuffled, columns, metric))
+    return _layer_grid(
+        engine,
+        prompts,
+        metric,
+        {"seed": seed},
+        values=found[0],
+        control=found[1],
+        control_name=_RESHUFFLED,
+        columns=roles,
+        names=["layer", "positions"],
+        heading="Patching intact states into prompts with shuffled labels",
+        explanation="The metric patched, minus the metric with shuffled labels. Patching the query after the "
+        "final layer restores all of the difference: that is an identity, not a finding.",
+    )
+
+
+def patch_heads(
+    model: Any,
+    prompts: Prompts,
+    *,
+    positions: str = "last",
+    metric: MetricLike = None,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Grid:
+    """Run the prompts with shuffled labels, and put back one head's intact output."""
+    engine, prompts, heads = Engine(model, **options), prompts.under(scheme), checked_heads(model, None)
+    engine.check(prompts, [])
+    setup = Ablator.create(engine, prompts.shuffled(seed), "resample", positions, metric, prompts, None, seed)
+    values, control = (
+        own.grid(heads, own.run([[head] for head in heads])[1])[None]
+        for own in (setup, replace(setup, value=Donors(engine, prompts.shuffled(seed + 1))))
+    )
+    return _layer_grid(
+        engine,
+        prompts,
+        metric,
+        {"positions": setup.settings()["positions"], "seed": seed},
+        values=values,
+        control=control,
+        control_name=_RESHUFFLED,
+        columns=[str(head) for head in range(values.shape[2])],
+        names=["layer", "head"],
+        heading="Patching intact heads into prompts with shuffled labels",
+        explanation="The metric patched, minus the metric with shuffled labels.",
+    )

@@ -1,0 +1,65 @@
+"""Heads, and the paths between them."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pandas as pd
+from torch import Tensor
+
+from interp_icl.results import statistics
+from interp_icl.results.base import Result
+from interp_icl.results.heads import head_name, sign_notes
+from interp_icl.results.statistics import frame_of, with_interval
+from interp_icl.views import figures, maps
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Circuit(Result):
+    """The effect of cutting each direct path from a head to a later head, or to the output.
+
+    Attributes:
+        values: The metric with the path cut, minus the metric intact.
+        control: The same for the path to that receiver from a random other head of the sender's layer.
+        heads: ``[layer, head]`` of each node.
+        edges: Each path's sender and receiver, as places in ``heads``; the output is -1.
+    """
+
+    axes: ClassVar = dict.fromkeys(("values", "control"), ("edge", "prompt"))
+    values: Tensor
+    control: Tensor
+    heads: list[list[int]]
+    edges: list[list[int]]
+
+    def title(self) -> str:
+        return f"Paths between heads: {self.settings['method']} ablation of the sender"
+
+    def notes(self) -> list[str]:
+        return [
+            *sign_notes(self.settings),
+            "A path runs through the residual stream and MLPs, and through no third head. The control starts "
+            "from a random other head of the sender's layer, if there is one. Solid edges pass "
+            "false-discovery control. Effects need not add up.",
+            *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
+            *super().notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each path, the largest effect first."""
+        names = [*(head_name((layer, head)) for layer, head in self.heads), "output"]
+        q = statistics.q_values(statistics.p_values(self.values))
+        columns = with_interval(self.values, "effect") | with_interval(self.control, "control", "control_")
+        frame = frame_of(columns | {"q": q, "significant": q <= statistics.FALSE_DISCOVERY_RATE})
+        for side, name in enumerate(("sender", "receiver")):
+            frame.insert(side, name, [names[edge[side]] for edge in self.edges])
+        return frame.sort_values("effect", key=abs, ascending=False, kind="stable")
+
+    def shown(self) -> pd.DataFrame:
+        return self.to_frame().head(10)
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame().sort_index()
+        help_given = frame["effect"].to_numpy() * (1 if self.settings["lower_is_better"] else -1)
+        nodes = [(layer, head_name((layer, head))) for layer, head in self.heads]
+        return maps.circuit(
+            nodes, self.edges, help_given, frame["significant"].to_numpy(), self.settings["metric"]
+        )

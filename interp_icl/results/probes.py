@@ -1,0 +1,192 @@
+"""Held-out scores of linear probes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.results.base import Result
+from interp_icl.results.statistics import CONFIDENCE, interval, rate_interval, ratio_terms
+from interp_icl.views import figures, maps
+
+PROBE, SHUFFLED, UNTRAINED = "probe", "shuffled targets", "untrained model"
+
+
+def _terms(errors: Tensor, totals: Tensor, groups: Tensor) -> Tensor:
+    """A number for each held-out group [condition, row, group], whose mean is the score."""
+    held = groups >= 0
+    ids = groups[held].unique(return_inverse=True)[1]
+    sums = [
+        part.new_zeros(*part.shape[:-1], int(ids.max()) + 1).index_add_(-1, ids, part[..., held])
+        for part in (errors.double(), totals.double()[:, None])
+    ]
+    return 1 - ratio_terms(*sums)
+
+
+def _table(
+    errors: Tensor, totals: Tensor, groups: Tensor, rows: list[str], conditions: list[str]
+) -> pd.DataFrame:
+    terms = _terms(errors, totals, groups)
+    low, high = interval(terms)
+    if (totals[:, groups >= 0] == 1).all():  # accuracy: a bootstrap has no width at 0% and 100%
+        ends = rate_interval(terms.round())
+        low, high = low.where(terms.mean(-1) < 1, ends[0]), high.where(terms.mean(-1) > 0, ends[1])
+        low = low.clamp(min=0)
+    columns = {"score": terms.mean(-1), "low": low, "high": high.clamp(max=1)}
+    index = pd.MultiIndex.from_product([conditions, rows], names=["condition", "state"])
+    return pd.DataFrame({name: c.flatten().numpy() for name, c in columns.items()}, index).reset_index()
+
+
+def _notes(settings: dict[str, Any]) -> list[str]:
+    return [
+        f"Scores are {settings['score']} on prompts that the probes were not fitted to. Intervals are "
+        f"{CONFIDENCE:.0%}, over groups of those prompts, and are conditional on the fitted probes.",
+        "A probe shows that something can be read from a state, not that the model uses it. Compare each row "
+        "with the embedding, which shows what the token alone gives away.",
+    ]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LayerProbes(Result):
+    """A fitted probe for each state, and its errors. Row 0 is the embedding.
+
+    Attributes:
+        errors: Squared error, or 1 for a wrong class. Condition 0 is the probe, and the rest are controls.
+        totals: The same for predicting the mean, or 1. A score is ``1 - sum(errors) / sum(totals)``.
+        groups: Each held-out prompt's group; -1 for those that the probes were fitted to.
+        weights, bias: The probes, for unscaled states.
+        classes: The names of the classes, or none for a numeric target.
+    """
+
+    axes: ClassVar = {
+        "errors": ("condition", "row", "prompt"),
+        "totals": ("condition", "prompt"),
+        "groups": ("prompt",),
+        "weights": ("row", "feature", "output"),
+        "bias": ("row", "output"),
+        "penalties": ("row",),
+    }
+    errors: Tensor
+    totals: Tensor
+    groups: Tensor
+    weights: Tensor
+    bias: Tensor
+    penalties: Tensor
+    rows: list[str]
+    conditions: list[str]
+    classes: list[str]
+
+    @cached_property
+    def _scores(self) -> Tensor:
+        return _terms(self.errors, self.totals, self.groups)
+
+    @property
+    def scores(self) -> Tensor:
+        """Held-out R^2 or accuracy [row]."""
+        return self._scores[0].mean(-1)
+
+    @property
+    def shuffled(self) -> Tensor:
+        """The scores with the targets shuffled among prompts [row]."""
+        return self._scores[1].mean(-1)
+
+    def predict(self, states: Tensor) -> Tensor:
+        """From ``icl.hidden_states`` to numbers [row, prompt, output], or class numbers [row, prompt]."""
+        return predictions(states, self.weights, self.bias, bool(self.classes))
+
+    def title(self) -> str:
+        return f"Probes for {self.settings['target']}, at {self.settings['token']}"
+
+    def notes(self) -> list[str]:
+        return [*_notes(self.settings), *self.optimizer_notes()]
+
+    def to_frame(self) -> pd.DataFrame:
+        return _table(self.errors, self.totals, self.groups, self.rows, self.conditions)
+
+    def shown(self) -> pd.DataFrame:
+        own, *controls = (part for _, part in self.to_frame().groupby("condition", sort=False))
+        beside = {part["condition"].iloc[0]: part["score"].to_numpy() for part in controls}
+        return own.drop(columns="condition").assign(**beside)
+
+    def series(self) -> dict[str, Tensor]:
+        return dict(zip(self.rows, self._scores[0], strict=True))
+
+    def plot(self) -> figures.Picture:
+        return _by_state(self.to_frame(), "condition", self.rows, self.settings["score"])
+
+
+def predictions(states: Tensor, weights: Tensor, bias: Tensor, classes: bool) -> Tensor:
+    if states.ndim != 3 or (len(states), states.shape[2]) != weights.shape[:2]:
+        raise ValueError(
+            f"The probes take [{len(weights)}, prompt, {weights.shape[1]}], not {list(states.shape)}."
+        )
+    outputs = torch.stack([own.double() @ w + b for own, w, b in zip(states, weights, bias, strict=True)])
+    return outputs.argmax(-1) if classes else outputs
+
+
+def _by_state(frame: pd.DataFrame, key: str, rows: list[str], score: str) -> figures.Picture:
+    lines = {
+        str(name): part[["score", "low", "high"]].to_numpy() for name, part in frame.groupby(key, sort=False)
+    }
+    ticks = [row.removeprefix("layer ").replace("embedding", "emb.") for row in rows]
+    return figures.curves(
+        torch.arange(len(rows)).numpy(), lines, "after layer", f"held-out {score}", ticks=ticks
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ProbeMap(Result):
+    """The tensors of ``LayerProbes`` for several columns: numbers of examples, or models."""
+
+    axes: ClassVar = {name: ("column", *LayerProbes.axes[name]) for name in ("errors", "totals", "groups")}
+    errors: Tensor
+    totals: Tensor
+    groups: Tensor
+    rows: list[str]
+    conditions: list[str]
+    columns: list[str]
+    across: str
+
+    @classmethod
+    def of(cls, parts: dict[str, LayerProbes], across: str, **settings: Any) -> "ProbeMap":
+        first = next(iter(parts.values()))
+        if any(part.rows != first.rows for part in parts.values()):
+            raise ValueError("Probes can be compared only between models with as many layers.")
+        tensors: Any = {name: torch.stack([getattr(p, name) for p in parts.values()]) for name in cls.axes}
+        names = {"rows": first.rows, "conditions": first.conditions, "columns": list(parts), "across": across}
+        return cls(**tensors | names, settings=first.settings | settings)
+
+    @property
+    def scores(self) -> Tensor:
+        """Held-out R^2 or accuracy [row, column]."""
+        parts = zip(self.errors, self.totals, self.groups, strict=True)
+        return torch.stack([_terms(*part)[0].mean(-1) for part in parts], 1)
+
+    def title(self) -> str:
+        return f"Probes for {self.settings['target']}, at {self.settings['token']}, by {self.across}"
+
+    def notes(self) -> list[str]:
+        return [*_notes(self.settings), *self.optimizer_notes()]
+
+    def to_frame(self) -> pd.DataFrame:
+        parts = zip(self.errors, self.totals, self.groups, strict=True)
+        tables = [_table(*part, self.rows, self.conditions) for part in parts]
+        return pd.concat(tables, keys=self.columns, names=[self.across]).reset_index(0).reset_index(drop=True)
+
+    def shown(self) -> pd.DataFrame:
+        frame = self.to_frame().query("state == @self.rows[-1]")
+        own, control = (frame[frame["condition"] == name] for name in (PROBE, SHUFFLED))
+        return own.drop(columns="condition").assign(**{SHUFFLED: control["score"].to_numpy()})
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame()
+        if self.across == "model":
+            control = frame[(frame["condition"] == SHUFFLED) & (frame["model"] == self.columns[0])]
+            lines = pd.concat([frame[frame["condition"] == PROBE], control.assign(model=SHUFFLED)])
+            return _by_state(lines, "model", self.rows, self.settings["score"])
+        cells = frame["score"].to_numpy().reshape(len(self.columns), -1, len(self.rows)).transpose(1, 2, 0)
+        titles = [f"held-out {self.settings['score']}", *self.conditions[1:]]
+        return maps.heatmaps(cells.clip(min=0), titles, self.rows, self.columns, ["state", self.across])

@@ -1,0 +1,119 @@
+"""Each head's share of its layer, and what is left of a model without some heads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.results.base import Result
+from interp_icl.results.heads import Head, head_name
+from interp_icl.results.statistics import clear_ratio, frame_of, with_interval
+from interp_icl.views import figures, maps
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HeadShares(Result):
+    """Each head's effect over the sum of its layer's effects. ``values`` is as in ``HeadEffects``."""
+
+    axes: ClassVar = {"values": ("layer", "head", "prompt")}
+    values: Tensor
+
+    @cached_property
+    def _terms(self) -> Tensor:
+        return clear_ratio(self.values, self.values.nansum(1, keepdim=True))
+
+    @property
+    def shares(self) -> Tensor:
+        """[layer, head]. A layer's sum to 1, or are NaN if the interval of its total includes zero."""
+        return self._terms.mean(-1)
+
+    def title(self) -> str:
+        return "Each head's share of its layer's effect"
+
+    def notes(self) -> list[str]:
+        return [
+            f"An effect is {self.settings['metric']} under {self.settings['method']} ablation minus intact. "
+            "A layer whose total is within noise has no shares. 'even' is the share if all heads mattered "
+            "alike. The table lists each layer's leading head.",
+            *super().notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        present = ~self.values[..., 0].isnan()
+        layer, head = present.nonzero().T
+        columns = {"layer": layer, "head": head} | with_interval(self.values[present], "effect", "effect_")
+        columns |= with_interval(self._terms[present], "share") | {"even": 1 / present.sum(1)[layer]}
+        return frame_of(columns)
+
+    def shown(self) -> pd.DataFrame:
+        return (
+            self.to_frame().sort_values(["layer", "share"], ascending=[True, False]).groupby("layer").head(1)
+        )
+
+    def series(self) -> dict[str, Tensor]:
+        return {head_name((i, j)): terms for i, row in enumerate(self._terms) for j, terms in enumerate(row)}
+
+    def plot(self) -> figures.Picture:
+        rows, columns = ([str(i) for i in range(size)] for size in self.shares.shape)
+        return maps.heatmaps(
+            self.shares[None].numpy(), ["share of the layer"], rows, columns, ["layer", "head"]
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Pruning(Result):
+    """The metric when, in some layers, only the kept heads work.
+
+    Attributes:
+        values: The conditions are: all heads, the kept heads, as many random heads of each layer (the mean
+            over draws), no head of those layers, and any further ones.
+        kept, removed: The heads of those layers, as ``[layer, head]``.
+    """
+
+    axes: ClassVar = {"values": ("condition", "prompt")}
+    values: Tensor
+    conditions: list[str]
+    kept: list[list[int]]
+    removed: list[list[int]]
+
+    @property
+    def heads(self) -> list[Head]:
+        """The kept heads."""
+        return [(layer, head) for layer, head in self.kept]
+
+    @property
+    def retained(self) -> Tensor:
+        """Where each condition lies between no heads, 0, and all heads, 1. NaN if those two are alike."""
+        return self._terms().mean(-1)
+
+    def _terms(self) -> Tensor:
+        return clear_ratio(self.values - self.values[3], self.values[0] - self.values[3])
+
+    def title(self) -> str:
+        return f"Keeping {len(self.kept)} of {len(self.kept) + len(self.removed)} heads"
+
+    def notes(self) -> list[str]:
+        return [
+            f"Kept: {', '.join(map(head_name, self.heads))}. The others get {self.settings['method']} "
+            f"ablation at {self.settings['positions']} positions; MLPs and any other layers stay. 'retained' "
+            "is 0 with none of these heads and 1 with all. The random row is conditional on its draws.",
+            *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
+            *super().notes(),
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        frame = frame_of(
+            with_interval(self.values, "mean") | with_interval(self._terms(), "retained", "retained_")
+        )
+        frame.insert(0, "condition", self.conditions)
+        return frame.rename(columns={"mean": self.settings["metric"]})
+
+    def series(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self.conditions, self.values, strict=True))
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame().rename(columns={self.settings["metric"]: "mean"})
+        return figures.whiskers(frame.assign(measure=self.settings["metric"]), same_scale=False)

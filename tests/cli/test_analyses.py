@@ -1,0 +1,27 @@
+import json
+
+import numpy as np
+import pytest
+import tiny
+
+import interp_icl as icl
+
+
+def test_probe(command, model_folder, tmp_path):
+    start = f"probe --model {model_folder} --task antonym --n 40 --shots 2"
+    code, printed, _ = command(f"{start} --versus parity --by-examples --untrained --out p --json")
+    assert code == 0 and list(json.loads(printed)["results"]) == ["probes", "by_examples"]
+    target = np.random.default_rng(0).normal(size=40)
+    np.save(tmp_path / "t.npy", target)
+    assert command(f"{start} --target t.npy --heads 1.2 --out q")[0] == 0
+    model = tiny.model("llama")
+    expected = icl.probe_layers(model, tiny.prompts(model, n=40), target, heads=[(1, 2)])
+    assert icl.load_result("q").scores == pytest.approx(expected.scores, abs=1e-3)
+    assert "for regression prompts" in command(f"{start} --target ridge")[2]
+    assert "Choose from" in command(f"{start} --target answr")[2]
+
+
+def test_circuits(command, model_folder, tmp_path):
+    assert command(f"circuits --model {model_folder} --task antonym --n 4 --shots 2 --top 1 --out c")[0] == 0
+    page = (tmp_path / "c" / "report.html").read_text()
+    assert all(title in page for title in ("Paths between heads", "Attention knockout", "Direct attribution"))
