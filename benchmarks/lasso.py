@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 from measuring import machine
-from sklearn.linear_model import Lasso
+from sklearn.linear_model import Lasso, LassoLars
 
 import interp_icl as icl
 
@@ -22,8 +22,8 @@ examples = icl.RegressionTask("sparse", dim=args.dim).sample(1280, args.shots + 
 xs, ys, counts = examples.xs.double(), examples.ys.double(), range(1, args.shots + 1)
 
 
-def looped(prompts: int, **options: float) -> np.ndarray:
-    model, x, y = Lasso(args.alpha, fit_intercept=False, **options), xs.numpy(), ys.numpy()
+def looped(prompts: int, solver: type = Lasso) -> np.ndarray:
+    model, x, y = solver(args.alpha, fit_intercept=False), xs.numpy(), ys.numpy()
     return np.array([[model.fit(x[p, :k], y[p, :k]).coef_ @ x[p, k] for p in range(prompts)] for k in counts])
 
 
@@ -33,8 +33,8 @@ ours = np.array([lasso.predict(xs[:, :k], ys[:, :k], xs[:, k : k + 1])[0, :, 0].
 middle = time.perf_counter()
 looped(1280)
 took, baseline = middle - start, time.perf_counter() - middle
-difference = np.abs(ours[:, :64] - looped(64, tol=1e-12, max_iter=10**6)).max()
+difference = np.abs(ours[:, :64] - looped(64, LassoLars)).max()  # coordinate descent stalls with few examples
 print(
     f"{machine()}\n{took:.2f} s against {baseline:.1f} s at scikit-learn's defaults: {baseline / took:.0f}x"
 )
-print(f"Largest difference from scikit-learn run to convergence, on 64 prompts: {difference:.0e}")
+print(f"Largest difference from the exact LassoLars, on 64 prompts: {difference:.0e}")

@@ -8,12 +8,20 @@ from .methods.ablation import ablate_top_heads as ablate_top_heads
 from .methods.ablation import estimate_heads as estimate_heads
 from .methods.attention import attention_patterns as attention_patterns
 from .methods.attribution import attribute_logits as attribute_logits
+from .methods.bandit import informative_bandit as informative_bandit
+from .methods.bayes import bayes_kl as bayes_kl
+from .methods.bayes import bayes_regret as bayes_regret
+from .methods.bayes import pretraining_error as pretraining_error
+from .methods.bayes import study_bayes as study_bayes
+from .methods.bayes import wrong_labels as wrong_labels
 from .methods.circuits import patch_paths as patch_paths
 from .methods.circuits import study_circuit as study_circuit
+from .methods.concepts import concept_vector as concept_vector
 from .methods.demo import demo as demo
 from .methods.development import over_checkpoints as over_checkpoints
 from .methods.evaluation import evaluate as evaluate
 from .methods.evaluation import evaluate_controls as evaluate_controls
+from .methods.generation import generate as generate
 from .methods.head_scores import attention_shares as attention_shares
 from .methods.head_scores import score_heads as score_heads
 from .methods.head_study import study_heads as study_heads
@@ -21,6 +29,7 @@ from .methods.interventions import ablate_mlps as ablate_mlps
 from .methods.interventions import knock_out as knock_out
 from .methods.interventions import patch_heads as patch_heads
 from .methods.interventions import patch_layers as patch_layers
+from .methods.kernel_attention import kernel_ridge_attention as kernel_ridge_attention
 from .methods.preprocessing import p_probe as p_probe
 from .methods.probes import apply_probes as apply_probes
 from .methods.probes import hidden_states as hidden_states
@@ -35,6 +44,10 @@ from .methods.pruning import without_heads as without_heads
 from .methods.regression import error_curves as error_curves
 from .methods.regression import study_regression as study_regression
 from .methods.regression import training_task as training_task
+from .methods.regret import regression_regret as regression_regret
+from .methods.regret import series_regret as series_regret
+from .methods.regret import study_regret as study_regret
+from .methods.vectors import ConceptVector as ConceptVector
 from .models.adapter import small_model as small_model
 from .models.constructions import preprocessing_model as preprocessing_model
 from .models.loading import load_model as load_model
@@ -51,7 +64,6 @@ from .prompts.vectors import RegressionPrompts as RegressionPrompts
 from .prompts.vectors import regression_prompts as regression_prompts
 from .results.attention import Attention as Attention
 from .results.base import Result as Result
-from .results.base import load_result as load_result
 from .results.circuits import Circuit as Circuit
 from .results.curves import ErrorCurves as ErrorCurves
 from .results.curves import TrainingCurve as TrainingCurve
@@ -67,6 +79,7 @@ from .results.pruning import Pruning as Pruning
 from .results.report import Report as Report
 from .results.scores import Comparison as Comparison
 from .results.scores import Scores as Scores
+from .stored import load_result as load_result
 from .tasks.regression import RegressionTask as RegressionTask
 from .tasks.text import TextTask as TextTask
 from .training.config import TrainConfig as TrainConfig

@@ -1,5 +1,6 @@
 """Argument checks shared by every layer, so that their messages read alike."""
 
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -21,3 +22,10 @@ def whole_number(name: str, value: Any, low: int, high: int | None = None) -> in
         bounds = f"at least {low}" if high is None else f"between {low} and {high:,}"
         raise ValueError(f"{name} must be {bounds}, not {number:,}.")
     return number
+
+
+def positive(name: str, value: Any) -> float:
+    """Return ``value`` as a float, refusing anything but a finite number above zero."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)

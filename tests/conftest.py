@@ -21,7 +21,7 @@ def any_model(request):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    tiny.hf_model("llama").save_pretrained(folder)
+    tiny.hf_model("llama", max_position_embeddings=1024).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 

@@ -7,6 +7,7 @@ import typer
 
 from interp_icl.cli.ablate import ablate
 from interp_icl.cli.circuits import circuits
+from interp_icl.cli.concepts import concept, regret
 from interp_icl.cli.evaluate import evaluate
 from interp_icl.cli.probe import probe
 from interp_icl.cli.training import demo, train
@@ -20,6 +21,8 @@ app.command("eval")(evaluate)
 app.command()(ablate)
 app.command()(probe)
 app.command()(circuits)
+app.command()(concept)
+app.command()(regret)
 
 
 @app.callback()

@@ -16,6 +16,7 @@ from interp_icl.cli import common
 
 _READING = ("columns", "header", "sheet")
 _LAYOUT = ("shared", "template", "instruction", "chat", "bos")
+TASK_OPTIONS = ("task", "shots", *_READING, *_LAYOUT)
 
 
 @dataclass(frozen=True)
@@ -51,24 +52,26 @@ class Inputs:
         """Those of the options that differ from their defaults."""
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Inputs, name)}
 
+    def loaded(self) -> Any:
+        return icl.load_model(self.model, **self.given("device", "dtype", "revision", "step"))
+
     def model_and_tasks(self, *others: str) -> tuple[Any, list[Any], dict[str, Any]]:
         """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts."""
         from interp_icl.models.checkpoints import is_run
 
         reading, drawing = self.given(*_READING), self.given(*_LAYOUT)
-        loading = self.given("device", "dtype", "revision", "step")
         if is_run(Path(self.model).expanduser()):
             if unused := reading | drawing:
                 raise ValueError(
                     f"The {min(unused)} option is for language models, and {self.model} is a training run."
                 )
-            model = icl.load_model(self.model, **loading)
+            model = self.loaded()
             tasks: list[Any] = [icl.training_task(model, name) for name in (self.task, *others)]
             drawing["shots"] = model.cfg.training_run["shots"]
         else:
             # Files first, so that a mistake in one costs no download.
             tasks = [_text_task(self.task, reading), *(_text_task(name, {}) for name in others)]
-            model = icl.load_model(self.model, **loading)
+            model = self.loaded()
             if self.template is not None:  # shells make real line breaks awkward
                 drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
             print(tasks[0], file=sys.stderr)

@@ -17,9 +17,7 @@ def train(
     config: Annotated[
         Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, in place of a preset.")
     ] = None,
-    preset: Annotated[
-        str | None, Option(help="linear-5d, linear-20d, linear-20d-long, sparse, sparse-16d or relu-network.")
-    ] = None,
+    preset: Annotated[str | None, Option(help="Such as linear-5d. An unknown name gets the list.")] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="Seeds the weights and the training data.")] = None,
     checkpoint_every: Annotated[

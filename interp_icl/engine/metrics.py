@@ -54,11 +54,18 @@ class Scored:
         self.prompt = batch.prompts.scored.nonzero()[:, 0].to(device)
         self.counts = batch.prompts.scored.sum(1).to(device)
         self.targets = batch.prompts.targets[batch.prompts.scored].to(device)
+        self.most = batch.most_scored
         self.intact: Outputs | None = None
 
     def total(self, values: Tensor) -> Tensor:
         """Sum [variant, scored token] within each prompt."""
         return values.new_zeros(len(values), len(self.counts)).index_add(1, self.prompt, values)
+
+    def each(self, values: Tensor) -> Tensor:
+        """From [variant, scored token, ...] to [variant, prompt, scored position, ...], padded with zeros."""
+        spread = values.new_zeros(len(values), len(self.counts), self.most, *values.shape[2:])
+        spread[:, torch.arange(self.most, device=values.device) < self.counts[:, None]] = values
+        return spread
 
 
 @dataclass(frozen=True)
@@ -71,22 +78,30 @@ class Metric:
     needs_intact: bool = False
 
 
-def _logprob(outputs: Outputs, scored: Scored) -> Tensor:
+def _token_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
     normalisers, picked = [], torch.zeros(())
     tokens = torch.arange(len(scored.targets), device=scored.targets.device)
     for start, block in outputs.blocks():
         normalisers.append(block.logsumexp(-1))
         column = (scored.targets - start).clamp(0, block.shape[-1] - 1)
         picked = torch.where(column + start == scored.targets, block[:, tokens, column], picked)
-    return scored.total(picked - torch.stack(normalisers).logsumexp(0))
+    return picked - torch.stack(normalisers).logsumexp(0)
+
+
+def _logprob(outputs: Outputs, scored: Scored) -> Tensor:
+    return scored.total(_token_logprobs(outputs, scored))
+
+
+def _largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
+    """The largest output and its index [variant, scored token]."""
+    maxima = [(block.max(-1), start) for start, block in outputs.blocks()]
+    best, block = torch.stack([found.values for found, _ in maxima]).max(0, keepdim=True)
+    return best[0], torch.stack([found.indices + start for found, start in maxima]).gather(0, block)[0]
 
 
 def _accuracy(outputs: Outputs, scored: Scored) -> Tensor:
-    maxima = [(block.max(-1), start) for start, block in outputs.blocks()]
-    best, block = torch.stack([found.values for found, _ in maxima]).max(0, keepdim=True)
-    guess = torch.stack([found.indices + start for found, start in maxima]).gather(0, block)
-    wrong = (guess != scored.targets).to(best).where(~best.isnan(), torch.nan)[0]
-    return 1 - scored.total(wrong).clamp(max=1)
+    best, guess = _largest(outputs)
+    return 1 - scored.total((guess != scored.targets).to(best).where(~best.isnan(), torch.nan)).clamp(max=1)
 
 
 def _kl(outputs: Outputs, scored: Scored) -> Tensor:
@@ -109,13 +124,12 @@ _FOR_TOKENS = {
     )
 }
 _FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
-EACH_SQUARED_ERROR = Metric(
-    "squared_error",
-    lambda outputs, scored: (
-        (outputs.whole[..., 0] - scored.targets).square().unflatten(1, (len(scored.counts), -1))
-    ),
-)
-"""[variant, prompt, scored position], for prompts that all have as many."""
+# These give [variant, prompt, scored position, ...].
+EACH_SQUARED_ERROR = Metric("squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
+EACH_LOGPROB = Metric("logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
+EACH_OUTPUT = Metric("output", lambda outputs, scored: scored.each(outputs.whole))
+NEXT_TOKEN = Metric("next token", lambda outputs, _: _largest(outputs)[1])
+"""For prompts with one scored position."""
 _AMONG_CHOICES = ("label_accuracy", "logit_diff")
 LOWER_IS_BETTER = ("kl", "squared_error")
 
@@ -131,6 +145,10 @@ def metric_name(metric: MetricLike, prompts: Prompts) -> str:
         "metric for these prompts:", metric, [*_FOR_NUMBERS] if numbers else [*_FOR_TOKENS, *_AMONG_CHOICES]
     )
     return metric
+
+
+def default_metric(prompts: Prompts) -> Metric:
+    return (_FOR_TOKENS | _FOR_NUMBERS)[metric_name(None, prompts)]
 
 
 def headline(prompts: Prompts) -> tuple[list[str], Metric]:

@@ -25,6 +25,7 @@ class Batch:
     def __init__(self, prompts: Prompts, ids: Tensor) -> None:
         self.ids, self.prompts = ids, prompts[ids]
         self.width = self.prompts.roles.shape[1]
+        self.most_scored = prompts.most_scored
         self._selections: dict[Any, Tensor] = {}
 
     def select(self, positions: Positions) -> Tensor:

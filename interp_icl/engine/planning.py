@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from interp_icl.checks import whole_number
+from interp_icl.checks import positive, whole_number
 from interp_icl.engine.edits import Source, Variant
 from interp_icl.engine.packing import downstream
 from interp_icl.engine.placement import Batch, Reads
@@ -34,8 +34,7 @@ class Options:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        if not 0 < self.memory_gb < float("inf"):
-            raise ValueError(f"memory_gb must be a positive number, not {self.memory_gb}.")
+        positive("memory_gb", self.memory_gb)
         if self.batch_size is not None:
             whole_number("batch_size", self.batch_size, 1)
 

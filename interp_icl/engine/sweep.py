@@ -87,10 +87,10 @@ class Engine:
         """Read under further edits, and give the metric of the same pass [1, prompt, ...]."""
         return self._run(prompts, [*self.standing, *edits], [], metric, reads)
 
-    def quiet(self) -> Engine:
-        """The same engine without a progress bar, for passes inside a larger job."""
+    def quiet(self, *edits: Edit) -> Engine:
+        """The same engine without a progress bar and with any further edits, for passes in a larger job."""
         other = copy.copy(self)
-        other.options = replace(self.options, progress=False)
+        other.options, other.standing = replace(self.options, progress=False), [*self.standing, *edits]
         return other
 
     @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from interp_icl.checks import one_of, whole_number
+from interp_icl.checks import one_of, positive, whole_number
 from interp_icl.learners import linear, nonlinear
 
 _CHUNK_NUMBERS = 2**20  # prompts go through a learner in groups of about this size, to stay in the cache
@@ -110,6 +110,4 @@ def learner(name: str, setting: Any = None, **shape: int) -> Learner:
         raise ValueError(f"The learner {name!r} has no setting.")
     if isinstance(made.settings[0], int):
         return made.fixed(whole_number("The setting", setting, made.settings[0]))
-    if not 0 < setting < float("inf"):
-        raise ValueError(f"The setting of {name!r} must be a positive number, not {setting!r}.")
-    return made.fixed(setting)
+    return made.fixed(positive(f"The setting of {name!r}", setting))

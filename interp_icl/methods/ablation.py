@@ -11,7 +11,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.gradients import first_order
 from interp_icl.engine.metrics import MetricLike
 from interp_icl.engine.sweep import Engine, RunOptions
-from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.methods.ablator import Ablator, checked_heads, head_grid
 from interp_icl.prompts.core import Positions, Prompts, Scheme
 from interp_icl.results.heads import GroupEffects, Head, HeadEffects, TopHeadsCurve, most_harmful
 
@@ -138,14 +138,18 @@ def checked_groups(model: Any, groups: Mapping[str, Iterable[Head]]) -> dict[str
 
 def exact_effects(setup: Ablator, heads: Sequence[Head]) -> HeadEffects:
     baseline, effects = setup.run([[head] for head in heads])
-    return HeadEffects(values=setup.grid(heads, effects), baseline=baseline, settings=setup.settings())
+    return HeadEffects(
+        values=head_grid(setup.engine.model, heads, effects), baseline=baseline, settings=setup.settings()
+    )
 
 
 def estimated_effects(setup: Ablator, heads: Sequence[Head], check: int) -> HeadEffects:
     layers = {layer for layer, _ in heads}
     covered = [head for head in checked_heads(setup.engine.model, None) if head[0] in layers]
     rows = first_order(setup.engine, setup.prompts, setup.edits(covered), setup.metric)
-    values = setup.grid(heads, (rows[1:] - rows[0])[[covered.index(head) for head in heads]])
+    values = head_grid(
+        setup.engine.model, heads, (rows[1:] - rows[0])[[covered.index(head) for head in heads]]
+    )
     top = most_harmful(values, setup.settings()["lower_is_better"])[:check]
     checked = exact_effects(setup, top).values if top else torch.full_like(values, torch.nan)
     settings = setup.settings() | {"estimate": "first order"}

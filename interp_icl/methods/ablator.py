@@ -51,6 +51,14 @@ def by_layer(heads: Iterable[Head]) -> list[tuple[int, list[int]]]:
     return list(layers.items())
 
 
+def head_grid(model: Any, heads: Sequence[Head], effects: Tensor) -> Tensor:
+    """Spread [head, prompt] out to [layer, head, prompt], with NaN elsewhere."""
+    counts = head_counts(model)
+    values = effects.new_full((len(counts), max(counts), effects.shape[1]), torch.nan)
+    values[[layer for layer, _ in heads], [head for _, head in heads]] = effects
+    return values
+
+
 @dataclass(frozen=True)
 class Ablator:
     """What replaces a head's output, where, and how the damage is measured."""
@@ -122,13 +130,6 @@ class Ablator:
         row = {own: index for index, own in enumerate(distinct)}
         values = values[[0, *(row[frozenset(group)] for group in groups)]]
         return values[0].clone(), values[1:] - values[0]
-
-    def grid(self, heads: Sequence[Head], effects: Tensor) -> Tensor:
-        """Spread [head, prompt] out to [layer, head, prompt], with NaN elsewhere."""
-        counts = head_counts(self.engine.model)
-        values = effects.new_full((len(counts), max(counts), effects.shape[1]), torch.nan)
-        values[[layer for layer, _ in heads], [head for _, head in heads]] = effects
-        return values
 
     def settings(self) -> dict[str, Any]:
         """Exactly which ablation this is."""

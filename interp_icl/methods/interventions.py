@@ -12,7 +12,7 @@ from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import MetricLike, metric_name
 from interp_icl.engine.sources import Donors
 from interp_icl.engine.sweep import Engine, RunOptions
-from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.methods.ablator import Ablator, checked_heads, head_grid
 from interp_icl.models.anatomy import uses_softmax
 from interp_icl.prompts.core import POSITIONS, Prompts, Scheme
 from interp_icl.results.grids import Grid
@@ -169,7 +169,7 @@ def patch_heads(
     engine.check(prompts, [])
     setup = Ablator.create(engine, prompts.shuffled(seed), "resample", positions, metric, prompts, None, seed)
     values, control = (
-        own.grid(heads, own.run([[head] for head in heads])[1])[None]
+        head_grid(model, heads, own.run([[head] for head in heads])[1])[None]
         for own in (setup, replace(setup, value=Donors(engine, prompts.shuffled(seed + 1))))
     )
     return _layer_grid(

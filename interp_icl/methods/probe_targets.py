@@ -1,23 +1,22 @@
-"""What a probe predicts, and which prompts must stay on one side of its split."""
+"""What a probe predicts."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from interp_icl.checks import one_of
 from interp_icl.learners import linear
+from interp_icl.learners.bayes import Averaging, average
 from interp_icl.learners.catalog import Learner
 from interp_icl.methods.regression import problem, tuning_examples
 from interp_icl.models.writes import output_rows
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.vectors import RegressionPrompts
 
-NAMED = ("answer", "task", "weights", "preprocessed")
+NAMED = ("answer", "task", "weights", "preprocessed", "posterior")
 MAX_CLASSES = 64
 _QUERIES_PER_CLASS = 4  # with fewer, a held-out query's answer is seldom among those trained on
 
@@ -55,6 +54,8 @@ def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None 
         if (ids := prompts.origin.task_ids()) is None:
             raise ValueError("These prompts are of one task. Join several with icl.mixed_prompts.")
         return Target.of_labels("the task", getattr(prompts, "parameters", {}).get("task", ids))
+    if name == "posterior":
+        return Target("the exact posterior", exact_bayes(prompts).posterior[:, int(prompts.shots[0])], [])
     own = _regression(prompts, name)
     if name == "preprocessed":
         xs, ys, query, _ = problem(own.origin.examples, own.origin.shots, -1)
@@ -118,11 +119,9 @@ def _given(targets: Any, count: int) -> Target:
     return Target("the given target", numbers, [])
 
 
-def related(*keys: Tensor | None) -> Tensor:
-    """Number the groups of prompts that are linked by being equal in any of the keys [prompt]."""
-    ids = [key.unique(return_inverse=True)[1].numpy() for key in keys if key is not None]
-    count = len(ids[0])
-    prompt = np.tile(np.arange(count), len(ids))
-    key = np.concatenate([own + count * (index + 1) for index, own in enumerate(ids)])
-    links = coo_array((np.ones(len(key)), (prompt, key)), shape=(count * (len(ids) + 1),) * 2)
-    return torch.from_numpy(connected_components(links, directed=False)[1][:count]).long()
+def exact_bayes(prompts: Any) -> Averaging:
+    """The exact posterior and predictions for prompts of a ``concepts`` task."""
+    task = getattr(prompts.origin, "task", None)
+    if task is None or task.function != "concepts":
+        raise ValueError("The exact posterior is known for prompts of a 'concepts' task only.")
+    return average(task.probabilities(prompts.xs), prompts.ys)

@@ -15,10 +15,10 @@ from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.probes import fit_probes
 from interp_icl.methods.ablator import checked_heads
-from interp_icl.methods.probe_targets import Target, related, resolve
+from interp_icl.methods.probe_targets import Target, resolve
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
-from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.prompts.core import Prompts, Scheme, related
 from interp_icl.results.heads import Head, head_name
 from interp_icl.results.probes import PROBE, SHUFFLED, UNTRAINED, LayerProbes, ProbeMap, predictions
 
@@ -98,8 +98,8 @@ def probe_layers(
     """Fit a linear probe to the embedding and to each layer's output, and score it on held-out prompts.
 
     Args:
-        targets: ``answer`` (the default), ``task``, ``weights``, ``preprocessed``, an ``icl.learner``, or
-            an array with a row for each prompt. Floats get ridge; strings, integers and booleans are classes.
+        targets: ``answer`` (the default), ``task``, ``weights``, ``preprocessed``, ``posterior``, an
+            ``icl.learner``, or an array with a row for each prompt. Floats get ridge; the rest are classes.
         positions: ``last``, or the end of a demonstration's ``inputs`` or ``labels``. There, named targets
             treat that demonstration as the query.
         example: How many examples come before that token. By default as many as can.
@@ -133,7 +133,9 @@ def probe_examples(
     """
     engine, prompts = Engine(model, **options), prompts.under(scheme)
     most = int(prompts.shots.min()) - (positions != "last")
-    fewest = int((isinstance(targets, str) and targets == "preprocessed") or hasattr(targets, "fit"))
+    fewest = int(
+        (isinstance(targets, str) and targets in ("preprocessed", "posterior")) or hasattr(targets, "fit")
+    )
     spaced = torch.linspace(fewest, most, 11).round().long().tolist() if examples is None else examples
     counts = sorted({whole_number("Each of examples", count, 0, most) for count in spaced})
     whole_number("The number of examples to probe at", len(counts), 1)
@@ -178,7 +180,7 @@ def apply_probes(
 
 def _groups(view: _View, targets: Any, given: Any) -> Tensor:
     if given is None:
-        identity = isinstance(targets, str) and targets == "task"
+        identity = isinstance(targets, str) and targets in ("task", "posterior")
         return related(view.asked.queries, None if identity else view.asked.origin.task_ids())
     if np.shape(given) != (len(view.prompts),):
         raise ValueError(f"groups needs one label for each of {len(view.prompts)} prompts.")

@@ -105,3 +105,17 @@ def describe_model(model: Any) -> dict[str, Any]:
     if training := getattr(model.cfg, "training_run", None):
         about["training"] = training
     return about
+
+
+def fingerprint(model: Any) -> torch.Tensor:
+    """Some entries of every parameter."""
+    weights = [weight.detach() for weight in model.original_model.parameters()]
+    picks = [torch.arange(16, device=w.device) * 1_000_003 % w.numel() for w in weights]
+    return torch.cat([w.take(index).cpu().double() for w, index in zip(weights, picks, strict=True)])
+
+
+def has_weights(model: Any, sample: torch.Tensor, dtype: str) -> bool:
+    """Whether a fingerprint that was taken in ``dtype`` is this model's, at the coarser precision."""
+    own = fingerprint(model)
+    step = max(torch.finfo(kind).eps for kind in (getattr(torch, dtype), weight_like(model).dtype))
+    return own.shape == sample.shape and torch.allclose(own, sample, rtol=step, atol=1e-7)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformer_lens import TransformerBridge
 
-from interp_icl.checks import whole_number
+from interp_icl.checks import positive, whole_number
 from interp_icl.models.adapter import bridged
 from interp_icl.models.small import ModelConfig, SmallTransformer
 
@@ -20,8 +20,7 @@ def preprocessing_model(dim: int, steps: int, rate: float) -> TransformerBridge:
     layer has one head, which takes a gradient step on the residuals ``e``. The query's is minus the answer.
     """
     dim, steps = whole_number("dim", dim, 1), whole_number("steps", steps, 1)
-    if not 0 < rate < float("inf"):
-        raise ValueError(f"rate must be a positive number, not {rate!r}.")
+    rate = positive("rate", rate)
     shape = ModelConfig(
         width=2 * dim + 1,
         layers=1 + steps,

@@ -53,3 +53,13 @@ def output_rows(model: Any, outputs: Tensor) -> Tensor:
     wide = torch.promote_types(weight.dtype, torch.float32)
     rows = weight[outputs.to(weight.device)].to(wide)
     return rows if len(weight) == 1 else rows - weight.mean(0, dtype=wide)
+
+
+@torch.no_grad()
+def top_tokens(model: Any, state: Tensor, k: int) -> list[str]:
+    """The most probable tokens if ``state`` [width] were the final residual stream."""
+    if model.tokenizer is None:
+        raise ValueError("This model has no vocabulary to decode to.")
+    unembed = model.unembed.original_component
+    logits = unembed(model.ln_final(state.to(unembed.weight)[None, None]))[0, 0, : len(model.tokenizer)]
+    return [model.tokenizer.decode([token]) for token in logits.topk(min(k, len(logits))).indices.tolist()]

@@ -6,9 +6,13 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
@@ -136,6 +140,11 @@ class Prompts:
     def shots(self) -> Tensor:
         """The number of demonstrations [prompt]."""
         return self.demos.amax(1).long() + 1
+
+    @cached_property
+    def most_scored(self) -> int:
+        """The most scored positions of any prompt."""
+        return int(self.scored.sum(1).max())
 
     def select(self, positions: Positions) -> Tensor:
         """The tokens that ``positions`` stands for, as a mask [prompt, pos]."""
@@ -288,6 +297,16 @@ def equality_ids(keys: Sequence[Any]) -> Tensor:
     """Number the distinct keys in order of appearance."""
     seen: dict[Any, int] = {}
     return torch.tensor([seen.setdefault(key, len(seen)) for key in keys])
+
+
+def related(*keys: Tensor | None) -> Tensor:
+    """Number the groups of prompts that are linked by being equal in any of the keys [prompt]."""
+    ids = [key.unique(return_inverse=True)[1].numpy() for key in keys if key is not None]
+    count = len(ids[0])
+    prompt = np.tile(np.arange(count), len(ids))
+    key = np.concatenate([own + count * (index + 1) for index, own in enumerate(ids)])
+    links = coo_array((np.ones(len(key)), (prompt, key)), shape=(count * (len(ids) + 1),) * 2)
+    return torch.from_numpy(connected_components(links, directed=False)[1][:count]).long()
 
 
 def check_context(length: int, limit: int, what: str = "A prompt") -> None:

@@ -219,3 +219,23 @@ def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -
         roles = np.array([Role.BOS, *[Role.TEXT] * (length + 1), *[Role.ANSWER] * (length - 1)])
         sequences.append(Tokens(ids, roles, np.full(len(ids), -1)))
     return replace(_marked(model, sequences), settings={"task": "repeated random tokens", "seed": seed})
+
+
+def continued(prompts: Prompts, new: torch.Tensor) -> Prompts:
+    """The prompts with ``new`` tokens [prompt, token] as their answer so far, scored at the end only."""
+    if not isinstance(prompts.origin, TokenOrigin) or prompts.mask is not None:
+        raise ValueError("Generation is for causal prompts of text or tokens.")
+    sequences = []
+    for index, length in enumerate((prompts.last + 1).tolist()):
+        own = (tensor[index, :length].numpy() for tensor in (prompts.inputs, prompts.roles, prompts.demos))
+        added = [*new[index].tolist(), 0], *([value] * (new.shape[1] + 1) for value in (Role.ANSWER, -1))
+        sequences.append(Tokens(*map(np.append, own, added)))
+    longer = stack(sequences, prompts.queries.tolist(), prompts.origin, 2**31, prompts.settings)
+    return replace(longer, scored=torch.arange(longer.roles.shape[1]) == longer.lengths[:, None] - 1)
+
+
+def written(model: Any, tokens: torch.Tensor) -> list[str]:
+    """Generated tokens as text, up to the first end-of-text token."""
+    tokenizer = tokenizer_of(model)
+    ended = (tokens == (-1 if tokenizer.eos_token_id is None else tokenizer.eos_token_id)).cumsum(1) > 0
+    return [tokenizer.decode(row[~over].tolist()) for row, over in zip(tokens, ended, strict=True)]

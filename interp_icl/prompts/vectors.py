@@ -275,7 +275,7 @@ def regression_prompts(model: Any, xs: Any, ys: Any, *, queries: int = 1) -> Reg
 
     The last ``queries`` points are asked. Their labels are the targets, and the model never sees them.
     """
-    xs, ys = _numbers("xs", xs), _numbers("ys", ys)
+    xs, ys = numbers("xs", xs), numbers("ys", ys)
     if xs.ndim != 3 or ys.shape != xs.shape[:2]:
         raise ValueError(
             f"xs must be [prompt, point, dim] and ys [prompt, point], "
@@ -287,7 +287,7 @@ def regression_prompts(model: Any, xs: Any, ys: Any, *, queries: int = 1) -> Reg
     return replace(prompts, queries=xs.flatten(1).unique(dim=0, return_inverse=True)[1])
 
 
-def _numbers(name: str, array: Any) -> Tensor:
+def numbers(name: str, array: Any) -> Tensor:
     try:
         tensor = (
             array.detach().cpu().clone() if isinstance(array, Tensor) else torch.from_numpy(np.array(array))

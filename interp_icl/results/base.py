@@ -16,8 +16,6 @@ from interp_icl.views.figures import Picture
 from interp_icl.views.pages import Section, fragment
 from interp_icl.views.tables import as_text, write_csv
 
-KINDS: dict[str, type[Result]] = {}
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result(ABC):
@@ -25,9 +23,6 @@ class Result(ABC):
 
     axes: ClassVar[dict[str, tuple[str, ...]]]
     settings: dict[str, Any]
-
-    def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__] = cls
 
     @abstractmethod
     def to_frame(self) -> pd.DataFrame:
@@ -92,17 +87,3 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])
-
-
-def load_result(path: str | Path) -> Result:
-    """Open a folder written by ``result.save`` or by a command's ``--out``."""
-    file = Path(path) / "result.json"
-    if not file.is_file():
-        raise FileNotFoundError(f"{path} is not a saved result: it has no result.json.")
-    about, tensors = storage.read_json(file), storage.read_tensors(file.with_suffix(".safetensors"))
-    if about.get("kind") not in KINDS:
-        raise ValueError(f"{file} holds a {about.get('kind')!r}, which this release does not know. Upgrade.")
-    try:
-        return KINDS[about["kind"]](**(about["fields"] | tensors))
-    except (TypeError, KeyError) as error:
-        raise ValueError(f"The result in {path} is incomplete ({error}).") from None

@@ -1,7 +1,8 @@
 """Several quantities against one axis, such as the training step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -31,6 +32,12 @@ class Lines(Result):
     heading: str
     explanation: str
     log: bool = False
+
+    @classmethod
+    def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> "Lines":
+        """From each line's values [x, prompt]."""
+        values = torch.stack([own.double() for own in lines.values()])
+        return cls(values=values, x=torch.tensor(list(x)), lines=list(lines), **fields)
 
     def __getitem__(self, line: str) -> Tensor:
         """One line's values [x, prompt]."""

@@ -45,7 +45,7 @@ class Scores(Result):
         return {self.settings["metric"]: self.values}
 
     def plot(self) -> figures.Picture:
-        return figures.histogram(self.values.numpy(), self.mean, self.interval, self.settings["metric"])
+        return figures.histogram(self.values.numpy(), (self.mean, *self.interval), self.settings["metric"])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

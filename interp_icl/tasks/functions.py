@@ -68,7 +68,23 @@ def _through_tree(parameters: Parameters, xs: np.ndarray) -> np.ndarray:
     return np.take_along_axis(parameters["leaf"], node - feature.shape[1], 1)
 
 
+def _concepts(task: Any, rng: np.random.Generator, n: int, active: int) -> Parameters:
+    """With ``mirrored``, each odd concept is the one before it with its labels exchanged."""
+    index = np.arange(n)
+    original = index // 2 if task.mirrored else index
+    signs = np.where(task.mirrored & (index % 2 == 1), -1, 1).astype(np.float32)
+    return {
+        "w": _dense(task, rng, n, active)["w"][original] * signs[:, None],
+        "pair": original % task.label_pairs,
+    }
+
+
+def _classify(parameters: Parameters, xs: np.ndarray) -> np.ndarray:
+    return 2 * parameters["pair"][:, None] + (_dot(parameters, xs) > 0)
+
+
 FAMILIES = {
+    "concepts": Family(_concepts, _classify, lambda task: 1),
     "linear": Family(_dense, _dot, lambda task: task.dim),
     "sparse": Family(_sparse, _dot, lambda task: task.sparsity),
     "relu-network": Family(_network, _through_network, lambda task: task.dim),

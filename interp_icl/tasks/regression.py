@@ -24,6 +24,7 @@ _MAX_NUMBERS = 500_000_000
 _INPUTS = ("isotropic", "anisotropic", "correlated", "mixture", "uniform")
 _SAMPLER = "sampler "
 _MIXTURE_COMPONENTS = 4
+_MAX_CONCEPTS = 1024
 
 
 def _generator(stream: str, seed: int, step: int = 0) -> np.random.Generator:
@@ -38,12 +39,14 @@ class RegressionTask:
 
     Attributes:
         function: ``linear``, ``sparse``, ``relu-network``, ``tree``, ``trigonometric``, ``exponential``,
-            or a sampler ``f(rng, xs)``. That gets a NumPy generator and inputs [prompt, point, dim], draws
-            a function for each prompt, and returns ``ys`` or ``(ys, {name: parameters [prompt, ...]})``.
-        noise: The standard deviation of the noise on labels.
+            ``concepts``, or a sampler ``f(rng, xs)``. That gets a NumPy generator and inputs [prompt, point,
+            dim], draws a function for each prompt, and returns ``ys`` or ``(ys, {name: parameters})``.
+        noise: The standard deviation of the noise on labels; for ``concepts``, the chance of a flip.
         inputs: A named distribution, or a sampler ``f(rng, shape)``. The named ones have a mean
             variance of 1.
-        pool: Train on only this many functions. Evaluation still draws new ones.
+        pool: Train on only this many functions. Evaluation draws new ones, except for ``concepts``.
+        label_pairs, mirrored: ``concepts`` are linear classifiers, which take turns in using this many pairs
+            of classes. With ``mirrored``, the second of every two is the first with its labels exchanged.
         sparsity: The non-zero weights of ``sparse``.
         layers, hidden: The weight layers and hidden width of ``relu-network``.
         depth: The depth of ``tree``.
@@ -67,6 +70,8 @@ class RegressionTask:
     scale: PositiveFloat = 1.0
     mean: float = 0.0
     subspace: NonNegativeInt = 0
+    label_pairs: PositiveInt = 1
+    mirrored: bool = False
 
     def __post_init__(self) -> None:
         for name, value, named in (("function", self.function, FAMILIES), ("inputs", self.inputs, _INPUTS)):
@@ -79,6 +84,10 @@ class RegressionTask:
         whole_number("subspace", self.subspace, 0, self.dim)
         if self.function == "sparse":
             whole_number("sparsity", self.sparsity, 1, self.dim)
+        if self.function == "concepts":
+            whole_number("The number of concepts (pool)", self.pool, 2, _MAX_CONCEPTS)
+            if self.noise >= 0.5 or (self.mirrored and self.pool % 2):
+                raise ValueError("For concepts, noise must be under 0.5, and a mirrored pool must be even.")
 
     @property
     def name(self) -> str:
@@ -133,15 +142,17 @@ class RegressionTask:
             noiseless = _checked(noiseless, (n, points), "function")
         else:
             family = FAMILIES[self.function]
-            if self.pool and (seen or stream == "training"):
+            if self.pool and (seen or stream == "training" or self.function == "concepts"):
                 chosen = rng.integers(self.pool, size=n)
                 parameters = {name: values[chosen] for name, values in self._pool.items()} | {"task": chosen}
             else:
                 parameters = family.draw(self, rng, n, active)
             noiseless = family.apply({k: v for k, v in parameters.items() if k != "task"}, xs)
-        ys = (
-            noiseless + self.noise * rng.standard_normal((n, points), np.float32) if self.noise else noiseless
-        )
+        ys = noiseless
+        if self.function == "concepts":
+            ys = noiseless ^ (rng.random((n, points)) < self.noise)
+        elif self.noise:
+            ys = noiseless + self.noise * rng.standard_normal((n, points), np.float32)
         tensors = {name: torch.as_tensor(values) for name, values in parameters.items()}
         return Examples(torch.from_numpy(xs), torch.from_numpy(ys), torch.from_numpy(noiseless), tensors)
 
@@ -168,6 +179,16 @@ class RegressionTask:
         seed, seen = whole_number("seed", seed, 0), bool(seen)
         about = {"task": self.name, "seed": seed, "seen": seen, "distribution": self.to_dict()}
         return prompts_for(model, self.sample(n, points, seed, seen=seen), queries, about, self)
+
+    def probabilities(self, xs: torch.Tensor) -> torch.Tensor:
+        """For ``concepts``, each one's distribution of labels [prompt, point, concept, class]."""
+        classes = 2 * self.label_pairs
+        whole_number(
+            "Points times concepts times classes", xs[..., 0].numel() * self.pool * classes, 1, 10**8
+        )
+        labels = torch.from_numpy(FAMILIES["concepts"].apply(self._pool, xs.flatten(0, 1).numpy()[None])).T
+        right, flipped = (torch.eye(classes, dtype=torch.float64)[own] for own in (labels, labels ^ 1))
+        return right.lerp(flipped, self.noise).unflatten(0, xs.shape[:2])
 
     @cached_property
     def _pool(self) -> Parameters:

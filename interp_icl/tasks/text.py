@@ -78,6 +78,7 @@ class TextTask:
         seed: int = 0,
         *,
         shared: bool = False,
+        shown: TextTask | None = None,
         template: str = DEFAULT_TEMPLATE,
         instruction: str | None = None,
         chat: bool = False,
@@ -91,31 +92,33 @@ class TextTask:
             shots: Demonstrations in each prompt.
             shared: Use the same demonstrations for all prompts. That is much faster, but intervals
                 are then conditional on that one draw.
+            shown: Draw the demonstrations from this task, and only the queries from this one.
             template, instruction, chat, bos, choices: As for ``text_prompts``.
         """
         count = DEFAULT_PROMPTS if n is None else whole_number("n", n, 1, MAX_PROMPTS)
         shots = whole_number("shots", shots, 0)
         pairs = list(dict.fromkeys(self.pairs))
-        if len(pairs) <= shots:
+        pool = pairs if shown is None else list(dict.fromkeys(shown.pairs))
+        if len(pool) < shots + (shown is None):
             raise ValueError(
                 f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "
-                f"and {self.name!r} has {len(pairs)}."
+                f"and {(shown or self).name!r} has {len(pool)}."
             )
         seed = whole_number("seed", seed, 0)
         rng = random.Random(seed)
         options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
-        options["choices"] = [output for _, output in pairs] if choices is None else choices
+        options["choices"] = [output for _, output in pairs + pool] if choices is None else choices
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        text_prompts(model, _draw_each(pairs, 1, shots, random.Random(seed)), **options)
+        text_prompts(model, _draw_each(pairs, pool, 1, shots, random.Random(seed)), **options)
         if shared or shots == 0:
-            items = _draw_shared(pairs, shots, rng)
+            items = _draw_shared(pairs, pool, shots, rng)
             if n is not None and len(items) < n:
                 raise ValueError(
                     f"Too few pairs: with {shots} demonstrations shared by all prompts, {self.name!r} "
                     f"gives {len(items)} different prompts, not n={n}."
                 )
         else:
-            items = _draw_each(pairs, count, shots, rng)
+            items = _draw_each(pairs, pool, count, shots, rng)
         prompts = text_prompts(model, items[:count], **options)
         about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
         return replace(prompts, settings=about | prompts.settings)
@@ -125,21 +128,21 @@ def _gives_away(demonstration: Pair, query: Pair) -> bool:
     return demonstration[0] == query[0] or demonstration == query[::-1]
 
 
-def _draw_shared(pairs: list[Pair], shots: int, rng: random.Random) -> list[Item]:
+def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Random) -> list[Item]:
     order = rng.sample(pairs, len(pairs))
-    demonstrations = tuple(order[:shots])
-    queries = [q for q in order[shots:] if not any(_gives_away(d, q) for d in demonstrations)]
+    demonstrations = tuple(order[:shots] if pool is pairs else rng.sample(pool, shots))
+    queries = [q for q in order if not any(_gives_away(d, q) for d in demonstrations)]
     if not queries:
         raise ValueError("Too few pairs: every remaining query is given away by a demonstration.")
     return [Item(demonstrations, *query) for query in queries]
 
 
-def _draw_each(pairs: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
-    repeats = Counter(x for x, _ in pairs)
+def _draw_each(pairs: list[Pair], pool: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
+    repeats = Counter(x for x, _ in pool)
     items: list[Item] = []
     while len(items) < n:
         for query in rng.sample(pairs, len(pairs))[: n - len(items)]:
-            drawn = rng.sample(pairs, min(len(pairs), shots + repeats[query[0]] + 1))
+            drawn = rng.sample(pool, min(len(pool), shots + repeats[query[0]] + 1))
             usable = [pair for pair in drawn if not _gives_away(pair, query)]
             if len(usable) < shots:
                 raise ValueError(

@@ -92,6 +92,8 @@ class TrainConfig:
         for layer, head in self.pruned:
             whole_number("A pruned head's layer", layer, 0, self.model.layers - 1)
             whole_number(f"A pruned head of layer {layer}", head, 0, self.model.head_shapes()[layer][0] - 1)
+        if self.task.function == "concepts" and self.model.classes != 2 * self.task.label_pairs:
+            raise ValueError(f"This task has {2 * self.task.label_pairs} classes. Set the model's to that.")
         self.model.reader(self.task.dim).check(self.task.dim, self.shots)
 
     @classmethod

@@ -1,6 +1,7 @@
 """The loss of a small model on fresh tasks."""
 
 import random
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,8 @@ class Objective:
         examples = config.task.sample(
             config.batch_size, points, config.seed, stream="training", step=step, active=dim
         )
+        if self.reader.classes:  # the mean of noisy numbers is the noiseless one, but classes have no mean
+            examples = replace(examples, noiseless=examples.ys)
         origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), shots)
         return origin.build(also_scored=range(fewest, shots))
 

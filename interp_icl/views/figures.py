@@ -121,6 +121,8 @@ def curves(
         axes.axvline(mark[0], color="grey", linestyle=":", label=mark[1])
     axes.set(xlabel=xlabel, ylabel=literal(ylabel))
     axes.xaxis.set_major_locator(MaxNLocator(integer=x.dtype.kind == "i"))
+    if len(x) > 2 and x[0] > 0 and (x[1:] >= 1.9 * x[:-1]).all():
+        axes.set_xscale("log")
     if ticks is not None:
         name_ticks(axes.xaxis, ticks, 16)
     _tidy(axes)
@@ -128,15 +130,16 @@ def curves(
     return figure
 
 
-def histogram(values: np.ndarray, mean: float, interval: tuple[float, float], label: str) -> Picture:
-    """Per-prompt values, with their mean and its interval."""
+def histogram(values: np.ndarray, summary: tuple[float, float, float] | None, label: str) -> Picture:
+    """Values, with any (mean, low, high)."""
     figure = picture(5.5, 2.8)
     axes = figure.subplots()
     axes.hist(values[np.isfinite(values)], bins=20, color=COLOURS[1])
-    axes.axvspan(*interval, color=COLOURS[0], alpha=0.25, linewidth=0)
-    axes.axvline(mean, color=COLOURS[0], label="mean and interval")
-    axes.set(xlabel=literal(label), ylabel="prompts")
-    axes.legend(frameon=False)
+    axes.set(xlabel=literal(label), ylabel="count")
+    if summary is not None:
+        axes.axvspan(summary[1], summary[2], color=COLOURS[0], alpha=0.25, linewidth=0)
+        axes.axvline(summary[0], color=COLOURS[0], label="mean and interval")
+        axes.legend(frameon=False)
     _tidy(axes)
     return figure
 

@@ -65,7 +65,7 @@ def test_the_command_gives_what_python_gives(ablate, llama, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--shots", 100], "context holds 256"),
+        (["--shots", 150], "context holds 1024"),
         (["--shots", 500], "Too few pairs"),
         (["--heads", "9.9"], "Unknown head"),
         (["--heads", "first"], "Cannot read"),

@@ -25,3 +25,18 @@ def test_circuits(command, model_folder, tmp_path):
     assert command(f"circuits --model {model_folder} --task antonym --n 4 --shots 2 --top 1 --out c")[0] == 0
     page = (tmp_path / "c" / "report.html").read_text()
     assert all(title in page for title in ("Paths between heads", "Attention knockout", "Direct attribution"))
+
+
+def test_concept(command, model_folder):
+    start = f"concept --model {model_folder} --task antonym --shots 2 --n 4"
+    code, printed, _ = command(f"{start} --heads 2 --layer 1 --other parity --out v")
+    vector = icl.load_result("v")
+    assert code == 0 and "does not work" in printed
+    assert (len(vector.heads), vector.layer, vector.settings["other tasks"]) == (2, 1, ["parity"])
+
+
+def test_regret(command, model_folder):
+    assert command(f"regret --model {model_folder} --n 2 --length 5 --out r")[0] == 0
+    assert icl.load_result("r").values.shape == (6, 5, 2)
+    assert command("train --preset linear-5d --steps 2 --out run")[0] == 0
+    assert "plateau of least squares" in command("regret --model run --n 16")[1]

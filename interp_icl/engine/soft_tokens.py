@@ -1,0 +1,63 @@
+"""Learnt embeddings for the query's template tokens."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp_icl.engine.edits import Edit, Lookup, Source
+from interp_icl.engine.gradients import gradients
+from interp_icl.engine.metrics import default_metric
+from interp_icl.engine.placement import Batch
+from interp_icl.engine.sources import activations
+from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import Place
+from interp_icl.prompts.core import Prompts, Role
+
+EMBEDDING: Place = ("resid_pre", 0)
+_BATCH = 32
+_RATE = 0.1  # of the embeddings' own size
+
+
+def _slots(prompts: Prompts) -> Tensor:
+    """Number the last token 1, and the query's template tokens back from there. The rest are 0."""
+    soft = (prompts.roles == Role.QUERY_TEMPLATE) | prompts.select("last")
+    return soft.flip(1).cumsum(1).flip(1) * soft
+
+
+class SoftTokens(Source):
+    """Offsets [slot, width] for the embeddings of those tokens."""
+
+    def __init__(self, offsets: Tensor) -> None:
+        self.table = F.pad(offsets, (0, 0, 1, 0))[:, None]
+
+    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        slots = _slots(batch)
+        return Lookup({EMBEDDING: self.table}, slots.where(slots < len(self.table), 0))
+
+    def edit(self) -> Edit:
+        return Edit(*EMBEDDING, positions="query", operation="add", value=self)
+
+
+def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[Tensor]:
+    """Improve the prompts' default metric with Adam, and yield the offsets after each step."""
+    [embedded] = activations(engine, prompts, [EMBEDDING], _slots(prompts) > 0)
+    offsets = torch.zeros(int(_slots(prompts).max()), embedded.shape[2])
+    adam = torch.optim.Adam(
+        [offsets], _RATE * float(embedded.float().std()), maximize=not prompts.targets.is_floating_point()
+    )
+    generator = torch.Generator().manual_seed(seed)
+    total = F.pad(offsets, (0, 0, 1, 0))
+
+    def receive(batch: Batch, _values: Tensor, _seen: object, grads: list[dict[Place, Tensor]]) -> None:
+        total.index_add_(0, _slots(batch.prompts).flatten(), grads[0][EMBEDDING].flatten(0, 1).to(total))
+
+    while True:
+        some = prompts[torch.randperm(len(prompts), generator=generator)[:_BATCH]]
+        total.zero_()
+        edited = engine.quiet(SoftTokens(offsets).edit())
+        gradients(edited, some, [EMBEDDING], default_metric(prompts), receive)
+        offsets.grad = total[1:] / len(some)
+        adam.step()
+        yield offsets.clone()

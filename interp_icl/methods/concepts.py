@@ -1,0 +1,209 @@
+"""Can one vector stand in for the demonstrations?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import one_of, whole_number
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.metrics import widen
+from interp_icl.engine.soft_tokens import learn_soft_tokens
+from interp_icl.engine.sources import activations
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.ablator import checked_heads, head_grid
+from interp_icl.methods.vectors import CONTROL, SHUFFLED, WITH_VECTOR, ZERO_SHOT, ConceptVector, Injection
+from interp_icl.models.anatomy import fingerprint
+from interp_icl.models.writes import head_writes
+from interp_icl.progress import progress_bar
+from interp_icl.prompts.core import Prompts, Role
+from interp_icl.results.heads import Head, most_harmful
+from interp_icl.tasks.splits import Sizes, Split, split
+
+HEAD_COUNTS = (1, 2, 5, 10, 20, 40)
+_DRAWS = 3
+_CONTROL_PROMPTS = 32
+_SOFT_STEPS, _SOFT_CHECK = 60, 10
+
+
+@dataclass
+class _Found:
+    """The chosen injection, the same recipe on an unrelated task, and what only heads have."""
+
+    injection: Injection
+    unrelated: Tensor
+    heads: list[Head] = field(default_factory=list)
+    effects: Tensor | None = None
+    random_heads: list[Tensor] = field(default_factory=list)
+
+
+def concept_vector(
+    model: Any,
+    task: Any,
+    *,
+    method: str = "heads",
+    heads: int | None = None,
+    layer: int | None = None,
+    rank_with: Sequence[Any] = (),
+    other: Any = None,
+    shots: int = 10,
+    n: int = 128,
+    seed: int = 0,
+    layout: dict[str, Any] | None = None,
+    **options: Unpack[RunOptions],
+) -> ConceptVector:
+    """Extract a vector that makes the model do a task with no examples, and test it on held-out queries.
+
+    Args:
+        task: A ``TextTask``, or a ``RegressionTask``, of which the seed draws one function.
+        method: ``heads`` sums the mean outputs of the heads with the largest indirect effect. ``state`` is
+            the mean residual state. ``soft-tokens`` learns embeddings for the query's template tokens.
+        heads, layer: The number of heads, and the layer. By default they are chosen on validation pairs.
+        rank_with: Further tasks. Heads are ranked by their mean effect over all of them and ``task``.
+        other: The task whose vector is a control. By default a built-in one, or another function.
+        n: The most test prompts.
+        layout: Keywords of ``task.prompts``: ``template``, ``instruction``, ``chat`` and ``bos``.
+    """
+    engine, seed = Engine(model, **options), whole_number("seed", seed, 0)
+    one_of("method", method, ("heads", "state", "soft-tokens"))
+    if method != "heads" and (heads is not None or rank_with):
+        raise ValueError("heads= and rank_with= are for method='heads'.")
+    if method == "soft-tokens" and layer is not None:
+        raise ValueError("Soft tokens are embeddings, and have no layer.")
+    depth, total = len(model.blocks), len(checked_heads(model, None))
+    layers = range(depth) if layer is None else [whole_number("layer", layer, 0, depth - 1)]
+    counts = HEAD_COUNTS if heads is None else [whole_number("heads", heads, 1, total)]
+    shots, sizes = whole_number("shots", shots, 2), Sizes(test=whole_number("n", n, 2))
+    parts = split(model, task, [other, *rank_with], shots, sizes, seed, layout or {})
+    generator = torch.Generator().manual_seed(seed)
+    if method == "heads":
+        # With all heads in the sum, random heads would be no control.
+        counts = counts if heads else [count for count in counts if count <= max(1, total // 2)]
+        found = _from_heads(engine, parts, counts, layers, seed, generator)
+    else:
+        found = _from_states(engine, parts, layers) if method == "state" else _learnt(engine, parts, seed)
+    metric = "squared_error" if parts.test.targets.is_floating_point() else "accuracy"
+    scores = _test(engine, parts, found, metric, seed, generator)
+    return ConceptVector(
+        **found.injection._asdict(),
+        name=parts.test.settings["task"],
+        fingerprint=fingerprint(model),
+        heads=[list(head) for head in found.heads],
+        effects=found.effects,
+        values=torch.stack(list(scores.values())),
+        conditions=list(scores),
+        settings={"method": method, "metric": metric, "seed": seed}
+        | {"other tasks": [clean.settings["task"] for clean, _ in parts.others]}
+        | engine.describe(parts.test),
+    )
+
+
+def _merit(engine: Engine, prompts: Prompts, edits: Sequence[Edit]) -> Tensor:
+    """The rise in the answer's probability, or the fall in squared error, under each edit [edit, prompt]."""
+    numbers = prompts.targets.is_floating_point()
+    rows = engine.sweep(prompts, [[edit] for edit in edits], "squared_error" if numbers else "prob")
+    return rows[0] - rows[1:] if numbers else rows[1:] - rows[0]
+
+
+def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
+    return int(_merit(engine, parts.validation, [each.edit() for each in candidates]).mean(1).argmax())
+
+
+def _at_last(engine: Engine, prompts: Prompts, site: str) -> list[Tensor]:
+    """For each layer, [prompt, head, width]."""
+    places = [(site, layer) for layer in range(len(engine.model.blocks))]
+    return [widen(found) for found in activations(engine, prompts, places, prompts.token_at("last"))]
+
+
+def _from_heads(
+    engine: Engine,
+    parts: Split,
+    counts: Sequence[int],
+    layers: Sequence[int],
+    seed: int,
+    generator: torch.Generator,
+) -> _Found:
+    model, everyone = engine.model, checked_heads(engine.model, None)
+
+    def indirect(outputs: list[Tensor], ranking: Prompts) -> Tensor:
+        means = [z.mean(0).cpu() for z in outputs]
+        edits = [Edit("z", layer, [head], "last", "set", means[layer]) for layer, head in everyone]
+        return _merit(engine, ranking.shuffled(seed), edits)
+
+    def writes(outputs: list[Tensor]) -> dict[Head, Tensor]:
+        means = [head_writes(model, layer, z).mean(0).cpu() for layer, z in enumerate(outputs)]
+        return {(layer, head): means[layer][head] for layer, head in everyone}
+
+    def summed(written: dict[Head, Tensor], heads: Sequence[Head]) -> Tensor:
+        return torch.stack([written[head] for head in heads]).sum(0)
+
+    outputs = _at_last(engine, parts.clean, "z")
+    effects = [indirect(outputs, parts.ranking)]
+    effects += [indirect(_at_last(engine, clean, "z"), ranking) for clean, ranking in parts.others[1:]]
+    grid, own = head_grid(model, everyone, torch.cat(effects, 1)), writes(outputs)
+    ranked = most_harmful(grid, lower_is_better=True)
+    choices = [(ranked[:count], layer) for count in counts for layer in layers]
+    candidates = [Injection(summed(own, heads), layer, "add") for heads, layer in choices]
+    chosen = choices[best := _best(engine, parts, candidates)][0]
+    unrelated = summed(writes(_at_last(engine, parts.others[0][0][:_CONTROL_PROMPTS], "z")), chosen)
+    orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(_DRAWS)]
+    random = [summed(own, [everyone[i] for i in order]) for order in orders]
+    return _Found(candidates[best], unrelated, chosen, grid, random)
+
+
+def _from_states(engine: Engine, parts: Split, layers: Sequence[int]) -> _Found:
+    """Replacing the state of a token that holds the query would erase the query, so there it is shifted."""
+    shift = bool((parts.clean.roles[parts.clean.select("last")] == Role.QUERY_INPUT).any())
+
+    def states(prompts: Prompts) -> Tensor:
+        means = torch.stack(_at_last(engine, prompts, "resid_post")).mean(1)[:, 0].cpu()
+        return means - states(prompts.zero_shot()) if shift and prompts.shots.max() else means
+
+    own = states(parts.clean)
+    candidates = [Injection(own[layer].clone(), layer, "add" if shift else "set") for layer in layers]
+    best = candidates[_best(engine, parts, candidates)]
+    return _Found(best, states(parts.others[0][0][:_CONTROL_PROMPTS])[best.layer])
+
+
+def _learnt(engine: Engine, parts: Split, seed: int) -> _Found:
+    kept: list[list[Tensor]] = []
+    with progress_bar(2 * _SOFT_STEPS // _SOFT_CHECK, engine.options.progress) as bar:
+        for prompts in (parts.clean, parts.others[0][0]):
+            kept.append([])
+            learning = learn_soft_tokens(engine, prompts.zero_shot(), seed)
+            for offsets in islice(learning, _SOFT_CHECK - 1, _SOFT_STEPS, _SOFT_CHECK):
+                kept[-1].append(offsets)
+                bar.update()
+    candidates = [Injection(offsets, 0, "soft tokens") for offsets in kept[0]]
+    best = _best(engine, parts, candidates)
+    return _Found(candidates[best], kept[1][best])
+
+
+def _test(
+    engine: Engine, parts: Split, found: _Found, metric: str, seed: int, generator: torch.Generator
+) -> dict[str, Tensor]:
+    own, test = found.injection, parts.test
+    noise = torch.randn(_DRAWS, *own.vector.shape, generator=generator).to(own.vector)
+    noise *= own.vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
+    groups = {
+        WITH_VECTOR: [own.vector],
+        f"{CONTROL}random heads": found.random_heads,
+        f"{CONTROL}random vector": list(noise),
+        f"{CONTROL}another task's vector": [found.unrelated],
+    }
+    variants = [[own._replace(vector=vector).edit()] for group in groups.values() for vector in group]
+    bare, *rows = engine.sweep(test.zero_shot(), variants, metric).split([1, *map(len, groups.values())])
+    scores = {ZERO_SHOT: bare[0]} | {name: r.mean(0) for name, r in zip(groups, rows, strict=True) if len(r)}
+    if parts.copying is not None:
+        scores[f"{CONTROL}copying the input"] = parts.copying.to(bare)
+    scores[SHUFFLED], scores[f"{SHUFFLED} + vector"] = engine.sweep(test.shuffled(seed), variants[:1], metric)
+    most = int(test.shots.min())
+    counts = sorted({*range(1, min(most, 10) + 1), most})
+    with progress_bar(sum(counts), engine.options.progress) as bar:
+        for count in counts:
+            scores[f"{count}-shot"] = engine.quiet().sweep(test.first(count), [], metric)[0]
+            bar.update(count)
+    return scores

@@ -1,0 +1,125 @@
+"""One concept's prompts, in parts that have no query in common."""
+
+import random
+from collections.abc import Sequence
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from interp_icl.prompts.core import Prompts, equality_ids, related
+from interp_icl.prompts.text import Pair
+from interp_icl.prompts.vectors import Examples, prompts_for
+from interp_icl.tasks.regression import RegressionTask
+from interp_icl.tasks.text import TextTask
+
+MIN_PAIRS = 30
+_UNRELATED = ("antonym", "past-tense", "country-capital")
+
+
+class Sizes(NamedTuple):
+    """How many prompts each part has. A small task gives fewer validation and test prompts."""
+
+    clean: int = 100
+    ranking: int = 25
+    validation: int = 64
+    test: int = 128
+
+
+class Split(NamedTuple):
+    """``clean`` and ``ranking`` use the training pairs only, as do the test prompts' demonstrations.
+
+    Attributes:
+        copying: Whether repeating each test query would be right, where that has a meaning.
+        others: For each further task, its ``clean`` and ``ranking`` prompts, free of the test pairs.
+    """
+
+    clean: Prompts
+    ranking: Prompts
+    validation: Prompts
+    test: Prompts
+    copying: Tensor | None
+    others: list[tuple[Prompts, Prompts]]
+
+
+def split(
+    model: Any, task: Any, others: Sequence[Any], shots: int, sizes: Sizes, seed: int, layout: dict[str, Any]
+) -> Split:
+    """A text task is one concept. Of a regression task, one function is drawn. None is an unrelated task."""
+    kind = type(task)
+    if kind not in (TextTask, RegressionTask) or not all(o is None or type(o) is kind for o in others):
+        raise ValueError("The tasks must all be icl.TextTask, or all icl.RegressionTask.")
+    if kind is TextTask:
+        return _of_pairs(model, task, others, shots, sizes, seed, layout)
+    if layout:
+        raise ValueError(f"The {min(layout)} option is for text tasks.")
+    clean, ranking, validation, test = _of_function(model, task, shots, sizes, seed)
+    seeds, drawn = count(seed + 1), []
+    for other in others:
+        tries = (_of_function(model, other or task, shots, sizes, s) for s in islice(seeds, 50))
+        if (found := next((own for own in tries if not _same_function(own[0], clean)), None)) is None:
+            raise ValueError("The task has only one function. Pass other= for the control.")
+        drawn.append((found[0], found[1]))
+    return Split(clean, ranking, validation.zero_shot(), test, None, drawn)
+
+
+def _same_function(first: Any, second: Any) -> bool:
+    own, other = first.parameters, second.parameters
+    return bool(own) and own.keys() == other.keys() and all(torch.equal(own[k][0], other[k][0]) for k in own)
+
+
+def _of_function(model: Any, task: RegressionTask, shots: int, sizes: Sizes, seed: int) -> list[Prompts]:
+    total = sum(sizes)
+    one = task.sample(1, total * (shots + 1), seed, seen=bool(task.pool))
+    xs, ys, noiseless = (part[0].unflatten(0, (total, -1)) for part in (one.xs, one.ys, one.noiseless))
+    parameters = {name: value.expand(total, *value.shape[1:]) for name, value in one.parameters.items()}
+    about = {"task": f"a {task.name} function", "seed": seed, "distribution": task.to_dict()}
+    prompts = prompts_for(model, Examples(xs, ys, noiseless, parameters), 1, about, task)
+    return [prompts[ids] for ids in torch.arange(total).split(list(sizes))]
+
+
+def pair_parts(task: TextTask, shots: int, seed: int) -> list[list[Pair]]:
+    """Training, validation and test pairs, about 50, 20 and 30%.
+
+    A pair, its reverse and other pairs with its input stay together, whatever their letter case.
+    """
+    pairs = list(dict.fromkeys(task.pairs))
+    keys = [_keys(pair) for pair in pairs]
+    group = related(*(equality_ids(side) for side in zip(*keys, strict=True))).tolist()
+    order, fewest = list(dict.fromkeys(group)), max(MIN_PAIRS, 2 * shots + 4)
+    if len(order) < fewest:
+        raise ValueError(
+            f"Too few pairs: extracting, choosing and testing on separate ones takes at least {fewest}, and "
+            f"{task.name!r} has {len(order)}. Reversed pairs and repeated inputs count once."
+        )
+    random.Random(seed).shuffle(order)
+    part = {own: (rank >= 0.5 * len(order)) + (rank >= 0.7 * len(order)) for rank, own in enumerate(order)}
+    return [[pair for pair, own in zip(pairs, group, strict=True) if part[own] == i] for i in range(3)]
+
+
+def _keys(pair: Pair) -> tuple[str, frozenset[str]]:
+    return pair[0].casefold(), frozenset(cell.casefold() for cell in pair)
+
+
+def _of_pairs(
+    model: Any, task: TextTask, others: Sequence[Any], shots: int, sizes: Sizes, seed: int, layout: Any
+) -> Split:
+    training, validation, test = (TextTask(p, task.name, task.source) for p in pair_parts(task, shots, seed))
+    hidden = {_keys(pair)[1] for pair in test.pairs}
+
+    def extraction(own: TextTask) -> tuple[Prompts, Prompts]:
+        own = TextTask([pair for pair in own.pairs if _keys(pair)[1] not in hidden], own.name)
+        both = own.prompts(model, sizes.clean + sizes.ranking, shots, seed, **layout)
+        return both[: sizes.clean], both[sizes.clean :]
+
+    unrelated = min(map(TextTask.builtin, _UNRELATED), key=lambda own: len({*own.pairs} & {*task.pairs}))
+    asked = test.prompts(model, min(sizes.test, len(test)), shots, seed, shown=training, **layout)
+    items = asked.origin.items  # type: ignore[attr-defined]
+    return Split(
+        *extraction(training),
+        validation.prompts(model, min(sizes.validation, len(validation)), 0, seed, **layout),
+        asked,
+        torch.tensor([item.query == item.answer for item in items]).float(),
+        [extraction(unrelated if other is None else other) for other in others],
+    )
