@@ -8,7 +8,9 @@ import typer
 from interp_icl.cli.ablate import ablate
 from interp_icl.cli.circuits import circuits
 from interp_icl.cli.concepts import concept, regret
+from interp_icl.cli.descent import dual, gradients
 from interp_icl.cli.evaluate import evaluate
+from interp_icl.cli.invariance import invariance
 from interp_icl.cli.probe import probe
 from interp_icl.cli.training import demo, train
 
@@ -23,6 +25,9 @@ app.command()(probe)
 app.command()(circuits)
 app.command()(concept)
 app.command()(regret)
+app.command()(dual)
+app.command()(gradients)
+app.command()(invariance)
 
 
 @app.callback()

@@ -57,10 +57,10 @@ class Inputs:
 
     def model_and_tasks(self, *others: str) -> tuple[Any, list[Any], dict[str, Any]]:
         """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts."""
-        from interp_icl.models.checkpoints import is_run
+        from interp_icl.models.checkpoints import is_run, read_about
 
         reading, drawing = self.given(*_READING), self.given(*_LAYOUT)
-        if is_run(Path(self.model).expanduser()):
+        if is_run(folder := Path(self.model).expanduser()) and "task" in read_about(folder)["config"]:
             if unused := reading | drawing:
                 raise ValueError(
                     f"The {min(unused)} option is for language models, and {self.model} is a training run."
@@ -118,11 +118,6 @@ def parse_heads(text: str) -> list[tuple[int, int]]:
 def _text_task(name: str | None, reading: dict[str, Any]) -> Any:
     if name is None:
         raise ValueError(
-            "--model is not a run folder, so --task is needed: a file of pairs, or a built-in task."
+            "--model is not a regression run, so --task is needed: a file of pairs, or a built-in task."
         )
-    path = Path(name)
-    if path.is_file() or path.suffix or len(path.parts) > 1:
-        return icl.TextTask.from_file(path, **reading)
-    if reading:
-        raise ValueError("--columns, --no-header and --sheet describe a file, not a built-in task.")
-    return icl.TextTask.builtin(name)
+    return icl.TextTask.named(name, **reading)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import interp_icl as icl
 from interp_icl.cli import common
 
+_PRESETS = sorted(path.stem for path in Path(__file__).parent.parent.glob("training/presets/*.toml"))
 Steps = Annotated[int | None, Option(help="How many steps in all.")]
 
 
@@ -17,7 +18,7 @@ def train(
     config: Annotated[
         Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, in place of a preset.")
     ] = None,
-    preset: Annotated[str | None, Option(help="Such as linear-5d. An unknown name gets the list.")] = None,
+    preset: Annotated[str | None, Option(help=f"One of: {', '.join(_PRESETS)}.")] = None,
     steps: Steps = None,
     seed: Annotated[int | None, Option(help="Seeds the weights and the training data.")] = None,
     checkpoint_every: Annotated[
@@ -30,11 +31,11 @@ def train(
     device: common.Device = "cpu",
     as_json: common.Json = False,
 ) -> None:
-    """Train a small in-context learner."""
+    """Train a small in-context learner, or fine-tune a language model under a scheme."""
     if config is not None and preset is not None:
         raise ValueError('Give a config file or --preset, not both. A file can start with preset = "NAME".')
     if config is not None:
-        settings = icl.TrainConfig.from_file(config)
+        settings = icl.read_config(config)
     elif preset is not None:
         settings = icl.TrainConfig.preset(preset)
     elif start_from is not None or resume:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
 from interp_icl.engine.borrowing import replaced
-from interp_icl.engine.metrics import Outputs
+from interp_icl.engine.metrics import Outputs, widen
 from interp_icl.engine.plain import model_inputs
 from interp_icl.models.anatomy import weight_like, windows
 from interp_icl.models.kernels import frozen_linear
@@ -92,18 +92,31 @@ class Blocks:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, triangular: bool) -> Tensor:
         """Attention on [group, head, token, width], under an additive mask."""
-        attention = self.blocks[layer].attn.original_component
+        attention, groups = self.blocks[layer].attn.original_component, q.shape[1] // k.shape[1]
         if isinstance(attention, Attention):
+            if attention.needs_whole_prompt:
+                raise ValueError(f"{attention.variant} attention cannot be packed")
             return attention.mix(q, k, v, None if triangular else mask == 0)
-        scale = getattr(attention, "scaling", q.shape[-1] ** -0.5)
-        groups = q.shape[1] // k.shape[1]
-        if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:
-            scores = (q @ k.repeat_interleave(groups, 1).mT).mul_(scale / cap).tanh_().mul_(cap).add_(mask)
-            pattern = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
-            return pattern @ v.repeat_interleave(groups, 1)
+        if getattr(attention, "attn_logit_softcapping", None) is not None:
+            pattern = self.pattern(layer, q, k.repeat_interleave(groups, 1), mask == 0)
+            return pattern.to(v) @ v.repeat_interleave(groups, 1)
+        scale = self.scale(layer, q)
         return F.scaled_dot_product_attention(
             q, k, v, None if triangular else mask, is_causal=triangular, scale=scale, enable_gqa=groups > 1
         )
+
+    def scale(self, layer: int, q: Tensor) -> float:
+        return float(getattr(self.blocks[layer].attn.original_component, "scaling", q.shape[-1] ** -0.5))
+
+    def pattern(self, layer: int, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+        """The attention weights, spelt out."""
+        attention = self.blocks[layer].attn.original_component
+        if isinstance(attention, Attention):
+            return attention.pattern(q, k, visible)
+        scores = widen(q @ k.mT).mul_(self.scale(layer, q))
+        if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:
+            scores.div_(cap).tanh_().mul_(cap)
+        return scores.masked_fill_(~visible, torch.finfo(scores.dtype).min).softmax(-1)
 
     def finish(self, layer: int, hidden: Tensor, z: Tensor, rows: Tensor) -> Tensor:
         """The block's output [token, width], given its input and its heads' outputs."""
@@ -117,16 +130,17 @@ class Blocks:
         hidden = output[0] if isinstance(output, tuple) else output
         return hidden[0]
 
-    def unembed(self, hidden: Tensor) -> Outputs:
-        """The outputs for final residuals [variant, token, width]."""
-        if (norm := getattr(self.model, "ln_final", None)) is not None:
-            hidden = norm(hidden)
-        weight, bias = (getattr(self.model.unembed.original_component, name) for name in ("weight", "bias"))
 
-        def columns(part: slice) -> Tensor:
-            logits = frozen_linear(hidden, weight[part], None if bias is None else bias[part])
-            transformed: Tensor = self.model.adapter.apply_output_logits_transform(logits)
-            return transformed
+def unembed(model: Any, hidden: Tensor, whole: bool = False) -> Outputs:
+    """The outputs for final residuals [variant, token, width]."""
+    if (norm := getattr(model, "ln_final", None)) is not None:
+        hidden = norm(hidden)
+    weight, bias = (getattr(model.unembed.original_component, name) for name in ("weight", "bias"))
 
-        block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
-        return Outputs(columns, len(weight), block if hidden.is_cpu else len(weight))
+    def columns(part: slice) -> Tensor:
+        logits = frozen_linear(hidden, weight[part], None if bias is None else bias[part])
+        transformed: Tensor = model.adapter.apply_output_logits_transform(logits)
+        return transformed
+
+    block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
+    return Outputs(columns, len(weight), block if hidden.is_cpu and not whole else len(weight))

@@ -1,5 +1,6 @@
 """Borrow the caller's model, and give it back as it was, whatever happens in between."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -60,6 +61,19 @@ def hooked(hooks: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[No
         for point, hook in ours.items():
             for key in [key for key, found in point._forward_hooks.items() if found is hook]:
                 del point._forward_hooks[key]
+
+
+@contextmanager
+def unhooked(modules: list[nn.Module]) -> Iterator[None]:
+    """Put the caller's TransformerLens hooks aside, for a pass that is no part of their analysis."""
+    own = {point: point._forward_hooks for point in modules if isinstance(point, HookPoint)}
+    try:
+        for point in own:
+            point._forward_hooks = OrderedDict()
+        yield
+    finally:
+        for point, hooks in own.items():
+            point._forward_hooks = hooks
 
 
 def _call(function: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, output: Tensor) -> Tensor:

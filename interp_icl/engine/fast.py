@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from interp_icl.engine.blocks import Blocks
+from interp_icl.engine.attending import Attending
+from interp_icl.engine.blocks import Blocks, unembed
 from interp_icl.engine.borrowing import hooked
 from interp_icl.engine.edits import Variant
 from interp_icl.engine.metrics import Outputs
@@ -61,6 +62,9 @@ def run_fast(
         hidden = editor.visit(("resid_pre", layer), hidden)
         qkv = blocks.project(layer, hidden, work.rows.repeat(len(who or [0])))
         z = work.attend(blocks, layer, qkv, kept, editor.due(("scores", layer)))
+        if who is None and reads and reads.attention:
+            other = reads.attention(Attending(blocks, layout, layer, qkv))
+            z = z if other is None else other.transpose(1, 2).flatten(0, 1)[work.out_tokens].to(z)
         return _Attended(work.narrow(hidden), z, qkv[1:])
 
     def finish(work: Work, layer: int, hidden: Tensor, z: Tensor, who: range | None) -> Tensor:
@@ -106,7 +110,7 @@ def run_fast(
         editor.places = {place for place in editor.places if place[1] < depth}
         return
     scored_rows = layout.row[prompts.scored]
-    yield [-1], blocks.unembed(hidden[torch.searchsorted(base_work[1].out_rows, scored_rows)][None])
+    yield [-1], unembed(editor.model, hidden[torch.searchsorted(base_work[1].out_rows, scored_rows)][None])
     own = torch.searchsorted(variant_work[1].out_rows, scored_rows)
     for who in chunks(0, len(variants), len(own), output_rows):
-        yield list(who), blocks.unembed(states[who.start : who.stop, own])
+        yield list(who), unembed(editor.model, states[who.start : who.stop, own])

@@ -92,3 +92,18 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
         return torch.cat([rows for _, rows in parts], 1)[:, torch.cat([ids for ids, _ in parts]).argsort()]
 
     return measure(run, prompts, metric)
+
+
+def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tensor]:
+    """A small model's predictions [prompt], and their gradients with respect to the query [prompt, dim]."""
+    network, place, parts = engine.model.original_model, ("resid_pre", 0), []
+    reading = engine.model.embed.original_component.weight.detach()[:, : network.reader.dim]
+
+    def receive(batch: Batch, values: Tensor, _: Any, grads: list[dict[Place, Tensor]]) -> None:
+        parts.append((batch.ids, values.cpu(), (grads[0][place][batch.select("last")] @ reading).cpu()))
+
+    gradients(
+        engine, prompts, [place], Metric("prediction", lambda outputs, _: outputs.whole[..., 0]), receive
+    )
+    ids, values, slopes = (torch.cat(column) for column in zip(*parts, strict=True))
+    return values[ids.argsort()].double(), slopes[ids.argsort()].double()

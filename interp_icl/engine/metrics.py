@@ -114,6 +114,16 @@ def _squared_error(outputs: Outputs, scored: Scored) -> Tensor:
     return scored.total((outputs.whole[..., 0] - scored.targets).square()) / scored.counts
 
 
+def _change(outputs: Outputs, scored: Scored) -> Tensor:
+    assert scored.intact is not None
+    return scored.each((outputs.whole - scored.intact.whole).abs().amax(-1))
+
+
+def _answer_and_probabilities(outputs: Outputs, scored: Scored) -> Tensor:
+    first = outputs.whole[:, scored.counts.cumsum(0) - scored.counts]
+    return torch.cat([_accuracy(Outputs.of(outputs.whole), scored)[..., None], first.softmax(-1)], 2)
+
+
 _FOR_TOKENS = {
     metric.name: metric
     for metric in (
@@ -128,6 +138,10 @@ _FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
 EACH_SQUARED_ERROR = Metric("squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
 EACH_LOGPROB = Metric("logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 EACH_OUTPUT = Metric("output", lambda outputs, scored: scored.each(outputs.whole))
+EACH_CHANGE = Metric("largest change", _change)
+
+ANSWER_AND_PROBABILITIES = Metric("accuracy and probabilities", _answer_and_probabilities)
+"""[variant, prompt, 1 + output]: the accuracy, then the distribution at the first scored position."""
 NEXT_TOKEN = Metric("next token", lambda outputs, _: _largest(outputs)[1])
 """For prompts with one scored position."""
 _AMONG_CHOICES = ("label_accuracy", "logit_diff")

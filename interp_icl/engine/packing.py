@@ -14,6 +14,7 @@ from interp_icl.engine.placement import Batch
 from interp_icl.engine.plain import additive, within
 from interp_icl.prompts.core import Prompts
 
+_MASK_NUMBERS = 2**22
 _PACK_TOKENS = 32  # variants share one copy of the untouched keys until they have about this many tokens
 
 
@@ -23,13 +24,15 @@ Hiding = list[tuple[int | None, Edit]]
 
 def downstream(prompts: Prompts, touched: Tensor) -> Tensor:
     """The tokens that a change at ``touched`` can reach, through any number of layers [prompt, pos]."""
-    if prompts.mask is None:
+    if prompts.is_causal or not touched.any():
         return (touched.cumsum(1) > 0) & prompts.real
-    while True:
-        reached = touched | ((prompts.mask & touched[:, None]).any(2) & prompts.real)
-        if torch.equal(reached, touched):
-            return reached
-        touched = reached
+    index, reached = torch.arange(touched.shape[1]), touched.clone()
+    for ids in torch.arange(len(prompts)).split(max(1, _MASK_NUMBERS // len(index) ** 2)):
+        sees, new = prompts.sees(ids[:, None, None], index[:, None], index), touched[ids]
+        while new.any():
+            new = (sees & new[:, None]).any(2) & prompts.real[ids] & ~reached[ids]
+            reached[ids] |= new
+    return reached
 
 
 def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
@@ -40,10 +43,14 @@ def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
     alike = prompts.real.all(0) & ~batch.union([e for e in edits if isinstance(e.value, Source)]).any(0)
     chosen = {id(where): where for e in edits for where in (e.positions, e.keys) if where is not None}
     selections = [batch.select(where) for where in chosen.values()]
-    for tensor in (prompts.inputs, prompts.positions, *selections):
+    parts = () if prompts.sides is None else (prompts.sides, prompts.demos)
+    for tensor in (prompts.inputs, prompts.positions, *parts, *selections):
         alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
     if prompts.mask is None:
-        return int(alike.cumprod(0).sum())
+        length = int(alike.cumprod(0).sum())
+        shown = prompts.demos >= 0
+        looks_ahead = prompts.rule == "prefix" and shown[:, length:].any()  # no other rule does
+        return int((~shown[0, :length]).cumprod(0).sum()) if looks_ahead else length
     alike &= (prompts.mask == prompts.mask[:1]).all(0).all(1)
     index = torch.arange(batch.width)
     looks_no_further = (prompts.mask[0] * index).amax(1).cummax(0).values <= index
@@ -166,8 +173,8 @@ class _Segment:
         self.query_rows, self.key_rows = locate(self.queries, work.out_rows), locate(self.changed, work.rows)
         self.strides = len(work.out_rows), len(work.rows)
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
-        self.triangular = self.prompts.mask is None and torch.equal(queries, changed) and not kept.any()
-        self._packs: dict[tuple[int | None, int], _Pack] = {}
+        self.triangular = self.prompts.is_causal and torch.equal(queries, changed) and not kept.any()
+        self._packs: dict[tuple[int | None, int, bool], _Pack] = {}
         self._held: tuple[int, list[Tensor]] = -1, []
 
     def buffers(self, layer: int, unchanged: list[Tensor]) -> list[Tensor]:
@@ -177,31 +184,34 @@ class _Segment:
             self._held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
         return self._held[1]
 
-    def _sees(self, keys: _Listed, window: int | None) -> Tensor:
-        asking, asked, mask = self.queries.at[:, :, None], keys.at[:, None, :], self.prompts.mask
-        allowed = asked <= asking if mask is None else mask[self.prompt[:, :, None], asking, asked]
+    def _sees(self, keys: _Listed, window: int | None, layer: int) -> Tensor:
+        allowed = self.prompts.sees(
+            self.prompt[:, :, None], self.queries.at[:, :, None], keys.at[:, None], layer
+        )
         near = within(window, *(self.prompts.positions[self.prompt, x.at] for x in (self.queries, keys)))
         return allowed & near & keys.valid[:, None]
 
     def packed(self, blocks: Blocks, layer: int, count: int) -> _Pack:
         """Each variant sees the unchanged keys, and its own copy of the changed ones."""
         window = blocks.windows[layer]
-        if (window, count) not in self._packs:
+        key = window, count, layer == 0 and self.prompts.first_layer_differs
+        if key not in self._packs:
             variant = torch.arange(count)[:, None]
             own = (
-                self._sees(self.changed, window)[:, None, :, None] & (variant == variant.T)[:, None, :, None]
+                self._sees(self.changed, window, layer)[:, None, :, None]
+                & (variant == variant.T)[:, None, :, None]
             )
             mask = torch.cat(
-                [self._sees(self.kept, window).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2
+                [self._sees(self.kept, window, layer).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2
             )
-            self._packs[window, count] = _Pack(
+            self._packs[key] = _Pack(
                 queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1),
                 padding=~self.queries.valid.repeat(1, count),
                 keys=(self.key_rows[:, None] + variant * self.strides[1]).flatten(1),
                 mask=additive(mask, blocks.weight),
                 triangular=self.triangular and count == 1 and window is None,
             )
-        return self._packs[window, count]
+        return self._packs[key]
 
     def hidden(self, pack: _Pack, members: range, hiding: Hiding, heads: int) -> _Pack:
         """The pack with more keys masked."""

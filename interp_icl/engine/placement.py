@@ -64,12 +64,14 @@ class Reads:
 
     ``receive`` is called once per batch, with a tensor [selected token, head, width] for each place.
     ``unedited`` takes each activation as it arrives at its place, before any edit there.
+    ``attention`` gets each layer's ``Attending``, and may return outputs for its heads.
     """
 
     places: Sequence[Place]
     positions: Positions
     receive: Callable[[Batch, dict[Place, Tensor]], None]
     unedited: bool = False
+    attention: Callable[[Any], Tensor | None] | None = None
 
 
 class Editor:
@@ -121,7 +123,7 @@ class Editor:
         batch = self.batch
         for edits in () if batch.prompts.inputs.is_floating_point() else self.variants or [[]]:
             for layer in {edit.layer for edit in (*self.standing, *edits) if edit.hides}:
-                left = batch.prompts.visible()
+                left = batch.prompts.visible(layer=layer)
                 for edit in (*self.standing, *edits):
                     if edit.hides and edit.layer == layer:
                         left &= ~(batch.select(edit.positions)[..., None] & batch.keys(edit)[:, None])
@@ -154,7 +156,7 @@ class Editor:
         value = self._value(edit, tokens, heads, rows).to(old)
         new = value if edit.operation == "set" else old + value if edit.operation == "add" else old * value
         if edit.site in PAIR_SITES:
-            keys = self.batch.prompts.visible() & self.batch.keys(edit)[:, None]
+            keys = self.batch.prompts.visible(layer=edit.layer) & self.batch.keys(edit)[:, None]
             inside_window = old > torch.finfo(old.dtype).min / 2
             new = torch.where(keys.flatten(0, 1)[tokens, None].to(old.device) & inside_window, new, old)
         rows[:, hit, heads] = new

@@ -1,12 +1,14 @@
 """The plain way: one ordinary forward pass of the whole model for each variant."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from interp_icl.engine.borrowing import hooked
+from interp_icl.engine.borrowing import hooked, replaced
 from interp_icl.engine.metrics import Outputs
 from interp_icl.engine.placement import Editor
 from interp_icl.models.anatomy import hf_config, weight_like, windows
@@ -23,22 +25,51 @@ def run_plain(editor: Editor, advance: Callable[[float], None]) -> Iterator[tupl
 
 
 def forward(editor: Editor, variant: range | None) -> Outputs:
-    """Run the batch, unembedding only the positions at which some prompt is scored."""
-    model, prompts = editor.model, editor.batch.prompts
-    weight = weight_like(model)
-    columns = prompts.scored.any(0).nonzero()[:, 0]
-    editor.focus(variant, torch.arange(prompts.roles.numel()))
+    """Run the batch under one variant, or none."""
+    editor.focus(variant, torch.arange(editor.batch.prompts.roles.numel()))
     with hooked(editor.hooks()):
+        return Outputs.of(scored_logits(editor.model, editor.batch.prompts)[None])
+
+
+def scored_logits(model: Any, prompts: Prompts) -> Tensor:
+    """[scored token, output], unembedding only the positions at which some prompt is scored."""
+    weight, columns = weight_like(model), prompts.scored.any(0).nonzero()[:, 0]
+    with first_layer_masked(model.blocks[0], prompts):
         result = model.original_model(
             **model_inputs(prompts.inputs, prompts.positions, weight),
             attention_mask=_mask(model, prompts, weight),
             logits_to_keep=columns.to(weight.device),
             use_cache=False,
         )
-    logits = getattr(result, "logits", result)
+    logits: Tensor = getattr(result, "logits", result)
     if logits.shape[1] != len(columns):  # some architectures ignore logits_to_keep
         logits = logits[:, columns]
-    return Outputs.of(logits[prompts.scored[:, columns]][None])
+    return logits[prompts.scored[:, columns]]
+
+
+def first_layer_masked(block: torch.nn.Module, prompts: Prompts) -> AbstractContextManager[None]:
+    """A model takes one mask for all layers. Where the first has its own, narrow the one that it is given."""
+    if not prompts.first_layer_differs:
+        return nullcontext()
+    hidden, own = ~_visible(prompts, 0)[:, None], block.forward
+
+    def narrow(mask: Tensor) -> Tensor:
+        if mask.ndim != 4:
+            return mask
+        return mask.masked_fill(
+            hidden.to(mask.device), 0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+        )
+
+    def narrowed(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Tensor, narrow, (args, kwargs))
+        return own(*args, **kwargs)
+
+    return replaced({block: narrowed})
+
+
+def _visible(prompts: Prompts, layer: int | None = None) -> Tensor:
+    """Padding sees everything: in half precision, a row with no keys would be NaN, and spread."""
+    return prompts.visible(layer=layer) | ~prompts.real[:, :, None]
 
 
 def model_inputs(inputs: Tensor, positions: Tensor, weight: Tensor) -> dict[str, Any]:
@@ -62,12 +93,12 @@ def additive(mask: Tensor, weight: Tensor) -> Tensor:
 
 
 def _mask(model: Any, prompts: Prompts, weight: Tensor) -> Any:
-    if prompts.mask is None:
+    if prompts.is_causal:
         # Padding is on the right, so causality hides it. Without any mask, Hugging Face would take
         # repeated position ids for the start of a new sequence.
         return torch.ones_like(prompts.roles, dtype=torch.long, device=weight.device)
     # A 4D mask replaces the model's own, sliding window included.
-    limits, visible = windows(model), prompts.visible()
+    limits, visible = windows(model), _visible(prompts)
     masks = {
         w: additive(visible & within(w, prompts.positions, prompts.positions), weight) for w in set(limits)
     }

@@ -70,7 +70,8 @@ class Planner:
         kept = whole.union(looked_up).sum(1) * len({edit.place for edit in looked_up})
         if reads:
             kept += whole.select(reads.positions).sum(1) * len(reads.places)
-        attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * rows.clamp(min=32))
+        asking = lengths if reads and reads.attention else rows.clamp(min=32)
+        attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * asking)
         memory = rows * self.token_bytes + self.item * (
             attention + self.width * (2 * kept + tail * len(variants))
         )

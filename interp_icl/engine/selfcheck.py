@@ -1,23 +1,28 @@
-"""The fast path is trusted with a model only after it has reproduced that model's own forward pass."""
+"""A model is trusted with the fast path, or with a mask, only after a test on that model."""
 
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from interp_icl.engine.borrowing import fused_forwards, replaced
+from interp_icl.engine.borrowing import fused_forwards, replaced, unhooked
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast import run_fast
 from interp_icl.engine.placement import Batch, Editor
-from interp_icl.engine.plain import forward
-from interp_icl.models.anatomy import weight_like
-from interp_icl.prompts.core import Prompts
+from interp_icl.engine.plain import forward, scored_logits
+from interp_icl.models.anatomy import hf_config, weight_like
+from interp_icl.prompts.core import Prompts, Role
+from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
 
 # Distance between the two outputs, relative to their spread.
 _TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
+_LONGEST = 600
+
+_honours: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 _verdicts: WeakKeyDictionary[nn.Module, dict[Any, tuple[int, str | None]]] = WeakKeyDictionary()
 
 
@@ -31,12 +36,17 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
         weight_like(model).dtype,
         model.compatibility_mode,
         prompts.settings.get("scheme"),
-        prompts.mask is None,
+        prompts.is_causal,
     )
     verdicts, lengths = _verdicts.setdefault(model, {}), prompts.lengths
     checked, problem = verdicts.get(state, (0, None))
     if problem is None and checked < int(lengths.max()):
-        problem = _compare(model, modules, prompts[int(lengths.argmax())])
+        longest = prompts[int(lengths.argmax())]
+        if (
+            prompts.rule and prompts.schemes and lengths.max() > _LONGEST
+        ):  # the plain way is quadratic in memory
+            longest = longest.first(int(longest.shots * _LONGEST // lengths.max()))
+        problem = _compare(model, modules, longest)
         verdicts[state] = int(lengths.max()), problem
     return problem
 
@@ -55,11 +65,49 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     except Exception as error:  # whatever an unforeseen architecture raises, the plain way still works
         return f"the fast path cannot run {name} ({type(error).__name__}: {error})"
     plain = forward(Editor(model, batch, [], [[edit]], None), range(1)).whole
-    if plain.shape[-1] > 1:  # logits mean the same after a shift
-        fast, plain = fast - fast.mean(), plain - plain.mean()
-    error_size, size = (fast - plain).norm(), plain.norm().clamp(min=1)
-    if error_size > _TOLERANCE[weight_like(model).dtype] * size or not torch.equal(
-        fast.isnan(), plain.isnan()
-    ):
-        return f"the fast path differs from {name}'s own forward pass by {error_size / size:.1e} (relative)"
+    if (distance := _distance(model, fast, plain)) is not None:
+        return f"the fast path differs from {name}'s own forward pass by {distance:.1e} (relative)"
     return None
+
+
+def _distance(model: Any, found: Tensor, expected: Tensor) -> float | None:
+    """How far apart two outputs are, if that is more than rounding."""
+    if expected.shape[-1] > 1:  # logits mean the same after a shift
+        found, expected = found - found.mean(), expected - expected.mean()
+    distance = float((found - expected).norm() / expected.norm().clamp(min=1))
+    close = not distance > _TOLERANCE[weight_like(model).dtype] and torch.equal(
+        found.isnan(), expected.isnan()
+    )
+    return None if close else distance
+
+
+@torch.no_grad()
+def require_masks(model: Any, prompts: Prompts) -> None:
+    """Refuse a language model that would ignore the prompts' mask or positions.
+
+    One that honours both gives the same output when tokens, positions and mask are all reversed.
+    """
+    in_order = (prompts.positions == torch.arange(prompts.roles.shape[1]))[prompts.real].all()
+    if (prompts.is_causal and in_order) or (config := hf_config(model)) is None:
+        return
+    inner = model.original_model
+    if inner not in _honours:
+        tokens = Tokens(
+            np.arange(9) * 7 % config.vocab_size, np.array([Role.TEXT] * 8 + [Role.ANSWER]), np.full(9, -1)
+        )
+        usual = stack([tokens], [0], TokenOrigin(None), 8, {})
+        turned = {name: getattr(usual, name).flip(1) for name in ("inputs", "positions", "scored")}
+        with unhooked(list(inner.modules())):
+            expected = scored_logits(model, usual).float()
+            try:
+                found = scored_logits(
+                    model, replace(usual, **turned, mask=usual.visible().flip(1, 2))
+                ).float()
+                _honours[inner] = _distance(model, found, expected) is None
+            except (ValueError, RuntimeError, TypeError):  # some cannot take a full mask at all
+                _honours[inner] = False
+    if not _honours[inner]:
+        raise ValueError(
+            f"{type(inner).__name__} does not honour an attention mask and position ids, so it cannot run "
+            f"under the {prompts.settings.get('scheme', 'given')} scheme. Only causal prompts work on it."
+        )

@@ -25,7 +25,7 @@ from interp_icl.engine.metrics import Metric, MetricLike, Scored, measure
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import run_plain
 from interp_icl.engine.planning import Options, Planner
-from interp_icl.engine.selfcheck import fast_path_problem
+from interp_icl.engine.selfcheck import fast_path_problem, require_masks
 from interp_icl.models.anatomy import PAIR_SITES, check_model, describe_model, weight_like
 from interp_icl.models.memory import prepare_memory, release_memory
 from interp_icl.progress import progress_bar
@@ -100,6 +100,7 @@ class Engine:
         standing_edits(self.model, firing=True)
         prepare_memory()
         with progress_bar(len(prompts), self.options.progress) as bar, evaluating(self.modules):
+            require_masks(self.model, prompts)
             yield lambda done: bar.update(min(done, len(prompts) - bar.n))
 
     def note_plain(self, reason: str) -> None:
@@ -151,7 +152,11 @@ class Engine:
         with self.borrowed(prompts, edits) as advance:
             sites = {edit.site for edit in edits if not edit.hides}
             sites |= {site for site, _ in (reads.places if reads else ())}
-            if (obstacle := self._obstacle(prompts, sites)) is None:
+            obstacle = self._obstacle(prompts, sites)
+            if reads and reads.attention and (obstacle or any(edit.hides for edit in edits)):
+                reason = obstacle or "attention scores are edited"
+                raise ValueError(f"This analysis takes attention apart, which is not possible: {reason}.")
+            if obstacle is None:
                 self._paths["fast"] = None
                 forwards = fused_forwards(self.modules)
                 jobs = planner.fast(prompts, standing, variants, reads)

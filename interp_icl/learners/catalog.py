@@ -63,7 +63,26 @@ def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
 def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
     descend = partial(weights, steps=whole_number("steps", steps, 1), relative=relative)
     rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 8)
-    return Learner(f"{name}, {steps} steps", _linear(descend), rates)
+    return Learner(_counted(name, steps), _linear(descend), rates)
+
+
+def _counted(name: str, steps: int) -> str:
+    return f"{name}, {whole_number('steps', steps, 1)} step{'s' * (steps > 1)}"
+
+
+def _plus_plus(steps: int = 10) -> Learner:
+    settings = [
+        (rate, gamma) for rate in (*_powers(-2, 0, 8), 1.3, 1.8) for gamma in (0, *_powers(-3, 0, 4)[:-1])
+    ]
+    return Learner(_counted("GD++", steps), _linear(partial(linear.gd_plus_plus, steps=steps)), settings)
+
+
+def _zfb(covariance: Any = None, length: int | None = None) -> Learner:
+    def weights(xs: Tensor, ys: Tensor, _: Any) -> Tensor:
+        own = torch.eye(xs.shape[2]) if covariance is None else covariance
+        return linear.averaging(xs, ys) @ linear.zfb_preconditioner(own, length or xs.shape[1])
+
+    return Learner("Zhang-Frei-Bartlett", _linear(weights))
 
 
 def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
@@ -85,6 +104,8 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
     "lasso": lambda: Learner("lasso", _linear(linear.lasso), _powers(-4, 0, 2)),
     "averaging": lambda: Learner("averaging", _linear(lambda xs, ys, _: linear.averaging(xs, ys))),
     "gradient-descent": partial(_descent, "gradient descent", linear.gradient_descent),
+    "gd++": _plus_plus,
+    "zfb": _zfb,
     "preprocessed": partial(_descent, "preprocessed descent", linear.preprocessed),
     "soft-threshold": lambda: Learner("closed-form lasso", _linear(linear.soft_threshold), _powers(-2, 1, 4)),
     "neighbours": lambda: Learner("nearest neighbours", nonlinear.neighbours, (1, 2, 3, 5, 10, 20)),
@@ -93,14 +114,16 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
 }
 
 
-def learner(name: str, setting: Any = None, **shape: int) -> Learner:
+def learner(name: str, setting: Any = None, **shape: Any) -> Learner:
     """A classical learner by name.
 
     Args:
-        setting: Fixes what would otherwise be tuned: alpha, the rate, the neighbours or the depth.
+        setting: Fixes what would otherwise be tuned: alpha, the rate, the neighbours, the depth,
+            or for ``gd++`` the pair (rate, gamma).
         shape: For ``gradient-descent`` and ``preprocessed``, ``steps``, and ``relative=True`` to divide
             the rate by each prompt's largest curvature, so that none diverges. For ``network``,
-            ``hidden``, ``layers`` and ``steps``.
+            ``hidden``, ``layers`` and ``steps``. For ``gd++``, ``steps``. For ``zfb``, the inputs'
+            ``covariance`` and the training ``length``; by default the identity and the prompt's length.
     """
     one_of("learner", name, LEARNERS)
     made = LEARNERS[name](**shape)
@@ -108,6 +131,10 @@ def learner(name: str, setting: Any = None, **shape: int) -> Learner:
         return made
     if len(made.settings) == 1:
         raise ValueError(f"The learner {name!r} has no setting.")
+    if isinstance(made.settings[0], tuple):
+        if not isinstance(setting, Sequence) or len(setting) != 2:
+            raise ValueError(f"The setting of {name!r} is a pair (rate, gamma), not {setting!r}.")
+        return made.fixed((positive("The rate", setting[0]), float(setting[1])))
     if isinstance(made.settings[0], int):
         return made.fixed(whole_number("The setting", setting, made.settings[0]))
     return made.fixed(positive(f"The setting of {name!r}", setting))

@@ -4,9 +4,12 @@ Each takes ``xs`` [prompt, example, dim] and ``ys`` [prompt, example], and retur
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from interp_icl.checks import whole_number
 
 
 def least_squares(xs: Tensor, ys: Tensor) -> Tensor:
@@ -42,6 +45,29 @@ def gradient_descent(
     for _ in range(steps):
         weights = weights - rate * (weights @ gram - moment)
     return weights.transpose(0, 1)
+
+
+def gd_plus_plus(xs: Tensor, ys: Tensor, settings: Sequence[tuple[float, float]], steps: int) -> Tensor:
+    """Von Oswald et al.'s GD++: each step of ``(rate, gamma)`` also maps all inputs by ``I - gamma X'X / n``.
+
+    All of those maps share their eigenvectors, in which the steps are scalar.
+    """
+    spectrum, basis = torch.linalg.eigh(xs.mT @ xs / xs.shape[1])
+    rate, gamma = torch.tensor(settings, dtype=xs.dtype).T[..., None, None]
+    moment = (averaging(xs, ys)[0, :, None] @ basis)[:, 0]
+    weights, square = xs.new_zeros(len(settings), *moment.shape), torch.ones_like(moment)
+    for _ in range(steps):
+        weights = weights + rate * square * (moment - spectrum * weights)
+        square = square * (1 - gamma * spectrum * square) ** 2
+    return torch.einsum("pij,spj->spi", basis, weights)
+
+
+def zfb_preconditioner(covariance: Any, length: int) -> Tensor:
+    """Zhang, Frei and Bartlett's inverse of Gamma, for the inputs' covariance and the training length."""
+    own, length = torch.as_tensor(covariance).double(), whole_number("length", length, 1)
+    if own.ndim != 2 or len(own) != own.shape[1] or not own.isfinite().all() or own.trace() <= 0:
+        raise ValueError("covariance must be a square matrix with a positive trace.")
+    return ((1 + 1 / length) * own + own.trace() / length * torch.eye(len(own))).inverse()
 
 
 def preprocessed(

@@ -19,8 +19,8 @@ from interp_icl.prompts.vectors import RegressionPrompts
 from interp_icl.results.base import Result
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
-from interp_icl.training.config import TrainConfig
 from interp_icl.training.loop import train
+from interp_icl.training.run import read_config
 
 _BLIND = "ignoring the examples"
 
@@ -126,7 +126,7 @@ def study_bayes(
 
 def pretraining_error(
     folder: str | os.PathLike[str],
-    config: TrainConfig | str = "concepts",
+    config: Any = "concepts",
     *,
     depths: Sequence[int] = (1, 2, 4),
     steps: Sequence[int] = (100, 400, 1600),
@@ -138,7 +138,7 @@ def pretraining_error(
 
     The runs are kept in ``folder``, and resumed. Each has its own full schedule.
     """
-    config, lines = TrainConfig.of(config), {}
+    config, lines = read_config(config), {}
     if config.task.function != "concepts" or not depths or not steps:
         raise ValueError("This takes a config with a 'concepts' task, and at least one depth and length.")
     for depth in depths:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import widen
+from interp_icl.engine.metrics import headline, widen
 from interp_icl.engine.soft_tokens import learn_soft_tokens
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
@@ -23,7 +23,8 @@ from interp_icl.prompts.core import Prompts, Role
 from interp_icl.results.heads import Head, most_harmful
 from interp_icl.tasks.splits import Sizes, Split, split
 
-HEAD_COUNTS = (1, 2, 5, 10, 20, 40)
+HEAD_COUNTS = (1, 2, 5, 10, 20, 40, 80)
+RANKINGS = ("shuffled labels", "zero-shot")
 _DRAWS = 3
 _CONTROL_PROMPTS = 32
 _SOFT_STEPS, _SOFT_CHECK = 60, 10
@@ -38,6 +39,7 @@ class _Found:
     heads: list[Head] = field(default_factory=list)
     effects: Tensor | None = None
     random_heads: list[Tensor] = field(default_factory=list)
+    ranking: str | None = None
 
 
 def concept_vector(
@@ -47,6 +49,7 @@ def concept_vector(
     method: str = "heads",
     heads: int | None = None,
     layer: int | None = None,
+    rank_on: str | None = None,
     rank_with: Sequence[Any] = (),
     other: Any = None,
     shots: int = 10,
@@ -62,6 +65,8 @@ def concept_vector(
         method: ``heads`` sums the mean outputs of the heads with the largest indirect effect. ``state`` is
             the mean residual state. ``soft-tokens`` learns embeddings for the query's template tokens.
         heads, layer: The number of heads, and the layer. By default they are chosen on validation pairs.
+        rank_on: The prompts whose indirect effects rank the heads: ``shuffled labels``, as published, or
+            ``zero-shot``. By default that is chosen on validation pairs too.
         rank_with: Further tasks. Heads are ranked by their mean effect over all of them and ``task``.
         other: The task whose vector is a control. By default a built-in one, or another function.
         n: The most test prompts.
@@ -69,8 +74,9 @@ def concept_vector(
     """
     engine, seed = Engine(model, **options), whole_number("seed", seed, 0)
     one_of("method", method, ("heads", "state", "soft-tokens"))
-    if method != "heads" and (heads is not None or rank_with):
-        raise ValueError("heads= and rank_with= are for method='heads'.")
+    if method != "heads" and (heads is not None or rank_on or rank_with):
+        raise ValueError("heads=, rank_on= and rank_with= are for method='heads'.")
+    one_of("rank_on", rank_on or RANKINGS[0], RANKINGS)
     if method == "soft-tokens" and layer is not None:
         raise ValueError("Soft tokens are embeddings, and have no layer.")
     depth, total = len(model.blocks), len(checked_heads(model, None))
@@ -81,8 +87,10 @@ def concept_vector(
     generator = torch.Generator().manual_seed(seed)
     if method == "heads":
         # With all heads in the sum, random heads would be no control.
-        counts = counts if heads else [count for count in counts if count <= max(1, total // 2)]
-        found = _from_heads(engine, parts, counts, layers, seed, generator)
+        counts = counts if heads else [count for count in counts if count <= max(1, total // 2)][-5:]
+        found = _from_heads(
+            engine, parts, counts, layers, [rank_on] if rank_on else RANKINGS, seed, generator
+        )
     else:
         found = _from_states(engine, parts, layers) if method == "state" else _learnt(engine, parts, seed)
     metric = "squared_error" if parts.test.targets.is_floating_point() else "accuracy"
@@ -95,7 +103,7 @@ def concept_vector(
         effects=found.effects,
         values=torch.stack(list(scores.values())),
         conditions=list(scores),
-        settings={"method": method, "metric": metric, "seed": seed}
+        settings={"method": method, "ranked on": found.ranking, "metric": metric, "seed": seed}
         | {"other tasks": [clean.settings["task"] for clean, _ in parts.others]}
         | engine.describe(parts.test),
     )
@@ -109,7 +117,10 @@ def _merit(engine: Engine, prompts: Prompts, edits: Sequence[Edit]) -> Tensor:
 
 
 def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
-    return int(_merit(engine, parts.validation, [each.edit() for each in candidates]).mean(1).argmax())
+    """By accuracy plus probability, which breaks ties; or by squared error."""
+    names, metric = headline(parts.validation)
+    found = engine.score(parts.validation, [[each.edit()] for each in candidates], metric)[1:]
+    return int((-found[..., 0] if len(names) == 1 else found[..., 0].exp() + found[..., 1]).mean(1).argmax())
 
 
 def _at_last(engine: Engine, prompts: Prompts, site: str) -> list[Tensor]:
@@ -123,6 +134,7 @@ def _from_heads(
     parts: Split,
     counts: Sequence[int],
     layers: Sequence[int],
+    rankings: Sequence[str],
     seed: int,
     generator: torch.Generator,
 ) -> _Found:
@@ -131,7 +143,9 @@ def _from_heads(
     def indirect(outputs: list[Tensor], ranking: Prompts) -> Tensor:
         means = [z.mean(0).cpu() for z in outputs]
         edits = [Edit("z", layer, [head], "last", "set", means[layer]) for layer, head in everyone]
-        return _merit(engine, ranking.shuffled(seed), edits)
+        return torch.stack(
+            [_merit(engine, own, edits) for own in (ranking.shuffled(seed), ranking.zero_shot())]
+        )
 
     def writes(outputs: list[Tensor]) -> dict[Head, Tensor]:
         means = [head_writes(model, layer, z).mean(0).cpu() for layer, z in enumerate(outputs)]
@@ -143,15 +157,20 @@ def _from_heads(
     outputs = _at_last(engine, parts.clean, "z")
     effects = [indirect(outputs, parts.ranking)]
     effects += [indirect(_at_last(engine, clean, "z"), ranking) for clean, ranking in parts.others[1:]]
-    grid, own = head_grid(model, everyone, torch.cat(effects, 1)), writes(outputs)
-    ranked = most_harmful(grid, lower_is_better=True)
-    choices = [(ranked[:count], layer) for count in counts for layer in layers]
-    candidates = [Injection(summed(own, heads), layer, "add") for heads, layer in choices]
-    chosen = choices[best := _best(engine, parts, candidates)][0]
+    grids = torch.stack([head_grid(model, everyone, own) for own in torch.cat(effects, 2)])
+    own, ranked = (
+        writes(outputs),
+        {name: most_harmful(grids[RANKINGS.index(name)], True) for name in rankings},
+    )
+    choices = [
+        (name, ranked[name][:count], layer) for name in rankings for count in counts for layer in layers
+    ]
+    candidates = [Injection(summed(own, heads), layer, "add") for _, heads, layer in choices]
+    ranking, chosen, _ = choices[best := _best(engine, parts, candidates)]
     unrelated = summed(writes(_at_last(engine, parts.others[0][0][:_CONTROL_PROMPTS], "z")), chosen)
     orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(_DRAWS)]
     random = [summed(own, [everyone[i] for i in order]) for order in orders]
-    return _Found(candidates[best], unrelated, chosen, grid, random)
+    return _Found(candidates[best], unrelated, chosen, grids, random, ranking)
 
 
 def _from_states(engine: Engine, parts: Split, layers: Sequence[int]) -> _Found:

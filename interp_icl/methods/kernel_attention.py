@@ -62,5 +62,5 @@ def kernel_ridge_attention(
         labels=["keys", "value"],
         heading=f"Kernel-ridge against softmax attention: {keys} keys in {dim} dimensions, {values} values",
         explanation="The claim holds only if the unexplained share of the output's norm goes to zero.",
-        settings={"beta": beta, "ridge": ridge, "seed": seed, "model": {}, "prompts": {"n": n}},
+        settings={"beta": beta, "ridge": ridge, "seed": seed, "model": {}, "over": f"{n} contexts"},
     )

@@ -11,7 +11,7 @@ from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners import linear
 from interp_icl.learners.catalog import learner
 from interp_icl.methods.ablation import split_queries
-from interp_icl.prompts.vectors import RegressionPrompts
+from interp_icl.prompts.vectors import RegressionPrompts, numeric
 from interp_icl.results.scores import Comparison
 
 
@@ -31,8 +31,7 @@ def p_probe(
     curvature, on half of the prompts. It is scored on the other half.
     """
     engine = Engine(model, **options)
-    if not isinstance(prompts, RegressionPrompts) or prompts.origin.reader.classes:
-        raise ValueError("P-probing is for regression prompts with numeric labels.")
+    prompts = numeric(prompts, "P-probing")
     shots = whole_number("The number of examples", prompts.origin.shots, 2)
     asked = prompts.origin.examples.points(slice(shots, None))
     whole_number("The number of queries in each prompt (queries=)", asked.xs.shape[1], 3)

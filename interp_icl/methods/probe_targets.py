@@ -11,10 +11,10 @@ from interp_icl.checks import one_of
 from interp_icl.learners import linear
 from interp_icl.learners.bayes import Averaging, average
 from interp_icl.learners.catalog import Learner
-from interp_icl.methods.regression import problem, tuning_examples
+from interp_icl.methods.regression import problem, tuned, tuning_examples
 from interp_icl.models.writes import output_rows
 from interp_icl.prompts.core import Prompts
-from interp_icl.prompts.vectors import RegressionPrompts
+from interp_icl.prompts.vectors import RegressionPrompts, numeric
 
 NAMED = ("answer", "task", "weights", "preprocessed", "posterior")
 MAX_CLASSES = 64
@@ -43,7 +43,7 @@ class Target:
 def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None = None) -> Target:
     """The target for each prompt's final query. ``as_classes`` settles the form of a text answer."""
     if isinstance(targets, Learner):
-        return _estimate(_regression(prompts, targets.name), targets)
+        return _estimate(numeric(prompts, f"The target {targets.name!r}"), targets)
     if targets is not None and not isinstance(targets, str):
         return _given(targets, len(prompts))
     name = targets or "answer"
@@ -56,7 +56,7 @@ def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None 
         return Target.of_labels("the task", getattr(prompts, "parameters", {}).get("task", ids))
     if name == "posterior":
         return Target("the exact posterior", exact_bayes(prompts).posterior[:, int(prompts.shots[0])], [])
-    own = _regression(prompts, name)
+    own = numeric(prompts, f"The target {name!r}")
     if name == "preprocessed":
         xs, ys, query, _ = problem(own.origin.examples, own.origin.shots, -1)
         return Target(
@@ -67,20 +67,9 @@ def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None 
     return Target("the true weights", own.parameters["w"].flatten(1), [])
 
 
-def _regression(prompts: Prompts, name: str) -> RegressionPrompts:
-    if not isinstance(prompts, RegressionPrompts) or prompts.origin.reader.classes:
-        raise ValueError(f"The target {name!r} is for regression prompts with numeric labels.")
-    return prompts
-
-
 def _estimate(prompts: RegressionPrompts, learner: Learner) -> Target:
     shots = prompts.origin.shots
-    if len(learner.settings) > 1:
-        if (practice := tuning_examples(prompts, None)) is None:
-            raise ValueError(
-                f"{learner.name} has a setting to choose. Fix it with icl.learner(name, setting)."
-            )
-        learner = learner.tuned(*problem(practice, shots))[0]
+    learner = tuned(learner, tuning_examples(prompts, None), shots)
     xs, ys, query, _ = problem(prompts.origin.examples, shots, -1)
     return Target(f"the estimate of {learner.name}", learner.predict(xs, ys, query)[0], [])
 

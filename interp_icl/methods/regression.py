@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from interp_icl.learners.catalog import Learner, learner
 from interp_icl.models.anatomy import describe_model
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Scheme
-from interp_icl.prompts.vectors import Examples, RegressionPrompts, reader_of
+from interp_icl.prompts.vectors import Examples, RegressionPrompts, numeric, reader_of
 from interp_icl.results.base import Result
 from interp_icl.results.curves import ErrorCurves
 from interp_icl.results.report import Report
@@ -44,25 +44,16 @@ def error_curves(
         shots: The values of ``k``; by default up to eleven, evenly spaced.
     """
     engine = Engine(model, **options)
-    if not isinstance(prompts, RegressionPrompts) or prompts.origin.reader.classes:
-        raise ValueError("Error curves are for regression prompts with numeric labels. Use icl.evaluate.")
-    prompts = cast(RegressionPrompts, prompts.under(scheme))
+    prompts = numeric(prompts.under(scheme), "An error curve")
     task, most = prompts.origin.task, prompts.origin.shots
     spaced = torch.linspace(0, most, _MOST_POINTS).round().long().tolist() if shots is None else shots
     counts = sorted({whole_number("Each of shots", count, 0, most) for count in spaced})
     whole_number("The number of points on the curve", len(counts), 1)
     practice = tuning_examples(prompts, tuning)
-    chosen = [
-        each if isinstance(each, Learner) else learner(each)
-        for each in (_suited(task, practice) if learners is None else learners)
-    ]
+    chosen = resolved(_suited(task, practice) if learners is None else learners)
     names = [each.name for each in chosen]
-    if len(set(names)) < len(names):
-        raise ValueError(f"Learners need distinct names, not {names}. Rename one with dataclasses.replace.")
-    if practice is None and (untuned := [each.name for each in chosen if len(each.settings) > 1]):
-        raise ValueError(
-            f"{untuned[0]} has a setting to choose. Pass tuning= prompts, or fix it with icl.learner."
-        )
+    if practice is None:
+        chosen = [tuned(each, None, most) for each in chosen]
 
     own = torch.cat([engine.score(part, [], EACH_SQUARED_ERROR)[0] for part in prompts.growing(counts)], 1)
     rows = [own.T[: len(counts)].double()]
@@ -90,6 +81,24 @@ def error_curves(
         condition=task.name if task else "the given prompts",
         settings={"error_scale": scale} | engine.describe(prompts),
     )
+
+
+def resolved(learners: Sequence[str | Learner]) -> list[Learner]:
+    chosen = [each if isinstance(each, Learner) else learner(each) for each in learners]
+    if len(set(names := [each.name for each in chosen])) < len(names):
+        raise ValueError(f"Learners need distinct names, not {names}. Rename one with dataclasses.replace.")
+    return chosen
+
+
+def tuned(each: Learner, practice: Examples | None, shots: int) -> Learner:
+    """The learner with a single setting."""
+    if len(each.settings) == 1:
+        return each
+    if practice is None:
+        raise ValueError(
+            f"{each.name} has a setting to choose. Pass tuning= prompts, or fix it with icl.learner."
+        )
+    return each.tuned(*problem(practice, shots))[0]
 
 
 def problem(
@@ -131,8 +140,8 @@ def _suited(task: RegressionTask | None, practice: Examples | None) -> list[str 
 def training_task(model: Any, function: str | None = None) -> RegressionTask:
     """The task that a model was trained on, or that task with another family of functions."""
     run = describe_model(model).get("training")
-    if run is None:
-        raise ValueError("This model does not come from a training run, so a task must be given.")
+    if run is None or "task" not in run:
+        raise ValueError("This model was not trained here on a regression task, so a task must be given.")
     return RegressionTask(
         **run["task"]
         | ({"function": function, "pool": 0} if function not in (None, run["task"]["function"]) else {})

@@ -92,7 +92,7 @@ def study_regret(
 ) -> Report:
     """The regret experiment that suits the model, over ``length`` points. ``interp-icl regret`` is this."""
     about: dict[str, Any] = describe_model(model)
-    if "training" not in about:
+    if "task" not in about.get("training", {}):
         sizes: Any = {key: value for key, value in {"n": n, "length": length}.items() if value is not None}
         result = series_regret(model, seed=seed, **sizes, **options)
     else:

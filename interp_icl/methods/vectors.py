@@ -50,7 +50,7 @@ class ConceptVector(Result):
         vector: [width], or for soft tokens [token, width], the last token first.
         layer: It goes into this block's output.
         heads: The ``[layer, head]`` whose outputs were summed, the best first.
-        effects: Each head's indirect effect, on the prompts that ranked them.
+        effects: Each head's indirect effect, on prompts with shuffled labels and on zero-shot prompts.
         values: The metric under each of ``conditions``. A sum or a multiple of vectors has none.
         fingerprint: A sample of the model's weights.
     """
@@ -58,7 +58,7 @@ class ConceptVector(Result):
     axes: ClassVar = {
         "vector": ("width",),
         "values": ("condition", "prompt"),
-        "effects": ("layer", "head", "prompt"),
+        "effects": ("ranking", "layer", "head", "prompt"),
         "fingerprint": ("weight",),
     }
     vector: Tensor
@@ -167,7 +167,11 @@ class ConceptVector(Result):
         if not self._beats(f"{self.settings['prompts']['shots']}-shot", SHUFFLED):
             notes.append("Shuffled labels do about as well, so it may carry only the kind of answer.")
         if self.heads:
-            notes.append(f"It sums {', '.join(head_name((i, j)) for i, j in self.heads)}.")
+            best = ", ".join(head_name((i, j)) for i, j in self.heads[:10])
+            notes.append(
+                f"It sums {len(self.heads)} heads, by their effect on {self.settings['ranked on']} prompts: "
+                f"{best}{', ...' * (len(self.heads) > 10)}."
+            )
         held_out = "The test queries took no part in extraction or in any choice."
         return [*notes, held_out, *super().notes()]
 

@@ -7,6 +7,7 @@ import torch
 from transformer_lens import TransformerBridge
 from transformers import PretrainedConfig
 
+from interp_icl.models.checkpoints import weight_sample
 from interp_icl.models.loading import require_decoder
 
 # In the order in which a block reaches them. ``hook_resid_mid`` is absent on purpose: it is the input of
@@ -109,9 +110,7 @@ def describe_model(model: Any) -> dict[str, Any]:
 
 def fingerprint(model: Any) -> torch.Tensor:
     """Some entries of every parameter."""
-    weights = [weight.detach() for weight in model.original_model.parameters()]
-    picks = [torch.arange(16, device=w.device) * 1_000_003 % w.numel() for w in weights]
-    return torch.cat([w.take(index).cpu().double() for w, index in zip(weights, picks, strict=True)])
+    return weight_sample(model.original_model.parameters())
 
 
 def has_weights(model: Any, sample: torch.Tensor, dtype: str) -> bool:

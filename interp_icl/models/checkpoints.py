@@ -2,20 +2,21 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
-from interp_icl.models.small import ModelConfig, SmallTransformer
 from interp_icl.results.storage import FORMAT, read_json, read_tensors
-from interp_icl.settings import from_dict
 
 ABOUT = "run.json"
 LATEST = "model.safetensors"
 """The newest weights, and under ``TRAINER`` what resuming needs. One file, so that they always agree."""
 TRAINER = "trainer/"
+_FROZEN = "sample of the frozen weights"
 
 
 def is_run(folder: Path) -> bool:
@@ -63,16 +64,31 @@ def read_about(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} is not a training run: it has no {ABOUT}.")
     about = read_json(folder / ABOUT)
     missing = {"config", "first_step", "parent"} - set(about)
-    if missing := missing or {"model", "task", "optimizer", "shots"} - set(about["config"]):
+    config = set(about.get("config", ()))
+    own = {"lora", "revision", "scheme", "tasks"} if "base" in config else {"model", "task"}
+    if missing := missing or (own | {"optimizer", "shots"}) - config:
         raise ValueError(f"{folder / ABOUT} is damaged: it lacks {min(missing)!r}.")
     return about
 
 
-def restore(network: SmallTransformer, path: Path) -> dict[str, Tensor]:
+def weight_sample(weights: Iterable[Tensor]) -> Tensor:
+    """Some entries of each, to tell one model from another."""
+    picks = [w.detach().take(torch.arange(16, device=w.device) * 1_000_003 % w.numel()) for w in weights]
+    return torch.cat([own.cpu().double() for own in picks])
+
+
+def stored_weights(network: nn.Module) -> dict[str, Tensor]:
+    """The weights that are trained, and a sample of any others."""
+    trained: dict[str, Tensor] = {name: w for name, w in network.named_parameters() if w.requires_grad}
+    frozen = [weight for weight in network.parameters() if not weight.requires_grad]
+    return trained | ({_FROZEN: weight_sample(frozen)} if frozen else {})
+
+
+def restore(network: nn.Module, path: Path) -> dict[str, Tensor]:
     """Load a checkpoint's weights, all of them and no others. Returns its trainer's state."""
     if not path.is_file():
         raise FileNotFoundError(f"The checkpoint {path} is missing.")
-    tensors, expected = read_tensors(path), network.state_dict()
+    tensors, expected = read_tensors(path), stored_weights(network)
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(TRAINER)}
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights:
@@ -83,18 +99,17 @@ def restore(network: SmallTransformer, path: Path) -> dict[str, Tensor]:
             raise ValueError(f"The weight {name!r} in {path} has NaN or infinite values.")
     if f"{TRAINER}step" not in tensors:
         raise ValueError(f"{path} does not say which step it is from.")
-    network.load_state_dict(weights)
+    if _FROZEN in weights and not torch.equal(weights[_FROZEN], expected[_FROZEN]):
+        raise ValueError(f"The base model has changed since {path} was trained. Set its revision in {ABOUT}.")
+    network.load_state_dict(weights, strict=False)
     return {name.removeprefix(TRAINER): tensor for name, tensor in tensors.items() if name not in weights}
 
 
-def load_network(folder: Path, step: int | None) -> tuple[SmallTransformer, dict[str, Any]]:
-    """A run's network, at its latest or a kept step, and what results record of its training."""
+def load_weights(network: nn.Module, folder: Path, step: int | None) -> dict[str, Any]:
+    """Load a run's latest weights, or a kept step's. Returns what results record of its training."""
     about = read_about(folder)
-    config = about["config"]
     if step is not None and step not in kept_steps(folder):
         raise ValueError(f"{folder} did not keep step {step}. It kept: {kept_steps(folder) or 'none'}.")
-    network = SmallTransformer(from_dict(ModelConfig, config["model"], "[model]"), config["task"]["dim"])
     state = restore(network, folder / LATEST if step is None else kept_path(folder, step))
-    return network, config | {"step": int(state["step"])} | {
-        key: about[key] for key in ("first_step", "parent")
-    }
+    record = about["config"] | {"step": int(state["step"])} | {k: about[k] for k in ("first_step", "parent")}
+    return record | ({"tasks": list(record["tasks"])} if "tasks" in record else {})

@@ -16,8 +16,10 @@ from transformers.models.auto.modeling_auto import (
 
 from interp_icl.checks import one_of
 from interp_icl.models.adapter import bridged
-from interp_icl.models.checkpoints import is_run, load_network
-from interp_icl.models.small import SmallTransformer
+from interp_icl.models.checkpoints import is_run, load_weights, read_about
+from interp_icl.models.small import ModelConfig, SmallTransformer
+from interp_icl.models.tunable import Tunable
+from interp_icl.settings import from_dict
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
@@ -53,10 +55,7 @@ def load_model(
             raise ValueError(
                 "A training run has no revision and no tokenizer. Choose a checkpoint with step=."
             )
-        network, training = load_network(folder, step)
-        small = bridged(network.to(options["device"], dtype), folder.resolve().name)
-        small.cfg.training_run = training
-        return small
+        return _load_run(folder, step, options["device"], dtype)
     if step is not None:
         raise ValueError(f"step= is for training runs, and {source} is none. A hub model takes revision=.")
     if isinstance(source, torch.nn.Module):
@@ -70,7 +69,7 @@ def load_model(
         options["hf_model"] = copy.deepcopy(source, shared)
     else:
         name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else os.fspath(source)
-        require_decoder(_config(name, revision))
+        decoder_config(name, revision)
         if tokenizer is None and Path(name).is_dir() and not any(Path(name).glob("*token*")):
             raise ValueError(f"The folder {name} has no tokenizer. Save one there, or pass tokenizer=.")
     with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
@@ -80,6 +79,21 @@ def load_model(
             raise ValueError(f"The weights of {name} are truncated or damaged ({error}).") from None
     model.cfg.revision = revision
     return model.eval()
+
+
+def _load_run(folder: Path, step: int | None, device: Any, dtype: Any) -> TransformerBridge:
+    config = read_about(folder)["config"]
+    if "base" in config:
+        decoder_config(config["base"], config["revision"])
+        tuned = Tunable(config["base"], config["revision"], config["lora"])
+        training = load_weights(tuned.original_model, folder, step)
+        model = load_model(tuned.merged(), device=device, dtype=dtype, tokenizer=tuned.tokenizer)
+    else:
+        network = SmallTransformer(from_dict(ModelConfig, config["model"], "[model]"), config["task"]["dim"])
+        training = load_weights(network, folder, step)
+        model = bridged(network.to(device, dtype), "")
+    model.cfg.model_name, model.cfg.training_run = folder.resolve().name, training
+    return model
 
 
 @torch.inference_mode(False)
@@ -92,7 +106,9 @@ def untrained_like(model: Any, seed: int = 0) -> TransformerBridge:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         blank = AutoModelForCausalLM.from_config(copy.deepcopy(inner.config))
-    return load_model(blank.to(weight), device=weight.device, tokenizer=model.tokenizer)
+    fresh_model = load_model(blank.to(weight), device=weight.device, tokenizer=model.tokenizer)
+    fresh_model.cfg.model_name = f"untrained {model.cfg.model_name}"
+    return fresh_model
 
 
 def usable_device(device: str | torch.device) -> torch.device:
@@ -105,15 +121,18 @@ def usable_device(device: str | torch.device) -> torch.device:
         raise ValueError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
 
 
-def _config(name: str, revision: str | None) -> Any:
+def decoder_config(name: str, revision: str | None) -> Any:
+    """A model's config, with a clear message if there is none or it is not a decoder's."""
     try:
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         at = f" at revision {revision!r}" if revision else ""
         raise ValueError(
             f"Cannot load the model {name!r}{at}. Give a Hugging Face id such as 'openai-community/gpt2' "
             f"or a model or run folder, and check its spelling and access. ({str(error).splitlines()[0]})"
         ) from error
+    require_decoder(config)
+    return config
 
 
 def require_decoder(config: Any) -> None:

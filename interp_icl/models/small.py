@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from interp_icl.prompts.vectors import MAX_TOKENS, Reader
+from interp_icl.prompts.schemes import MAX_TOKENS, named_scheme
+from interp_icl.prompts.vectors import Reader
 from interp_icl.settings import settings_class
 
 Hook = Callable[[Tensor], Tensor]
@@ -25,11 +26,16 @@ class ModelConfig:
         heads: One count for all layers, or a count for each.
         head_width: Likewise; by default the width divided by the layer's heads.
         attention: ``linear`` and ``relu`` average over the visible keys, in place of the softmax.
+        summed: They sum over them instead.
+        variant: Ren and Liu's changes to attention, of size ``strength``. ``regularised`` shrinks each
+            token's weight on itself, and ``diagonal`` subtracts from it. ``augmented`` adds a small MLP to
+            the keys and to the values. ``negative`` takes from each value the mean of the three that it
+            scores lowest.
         mlp: The MLP's width as a multiple of the model's; 0 for none.
         positions: How many learned position embeddings there are; 0 for none.
         layout: ``separate`` tokens for x and y; ``paired``, where y's token holds its x too; or
             ``merged``, with one token for each example.
-        scheme: ``causal``, or ``context``, where every token attends to all examples and only to them.
+        scheme: A scheme's name, such as ``causal``, ``context`` or ``invicl``.
         classes: 0 for a numeric output, else the number of categories.
     """
 
@@ -42,8 +48,11 @@ class ModelConfig:
     norm: bool = True
     positions: NonNegativeInt = 0
     layout: Literal["separate", "paired", "merged"] = "paired"
-    scheme: Literal["causal", "context"] = "causal"
+    scheme: str = "causal"
     classes: NonNegativeInt = 0
+    summed: bool = False
+    variant: Literal["plain", "regularised", "diagonal", "augmented", "negative"] = "plain"
+    strength: float = 0.1
 
     def __post_init__(self) -> None:
         for name in ("heads", "head_width"):
@@ -53,6 +62,9 @@ class ModelConfig:
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}; set head_width.")
         if self.scheme == "context" and self.layout == "separate" and not self.positions:
             raise ValueError("With separate tokens, the context scheme needs positions to tell x's y.")
+        named_scheme(self.scheme)
+        if self.summed and self.attention == "softmax":
+            raise ValueError("summed is for linear and relu attention.")
         if self.classes == 1:
             raise ValueError("classes must be 0, for a numeric output, or at least 2.")
 
@@ -81,6 +93,14 @@ class Attention(nn.Module):
         inner = self.n_heads * self.head_dim
         self.q, self.k, self.v = (nn.Linear(config.width, inner) for _ in range(3))
         self.o = nn.Linear(inner, config.width)
+        self.summed, self.variant, self.strength = config.summed, config.variant, config.strength
+        if self.variant == "augmented":
+            self.augment = nn.ModuleList(MLP(self.head_dim, 1) for _ in "kv")
+
+    @property
+    def needs_whole_prompt(self) -> bool:
+        """Whether queries and keys must be the same tokens."""
+        return self.variant not in ("plain", "augmented")
 
     def forward(
         self, x: Tensor, mask: Tensor | None, cache: Any, hooks: tuple[Hook, Hook] | None = None
@@ -89,6 +109,8 @@ class Attention(nn.Module):
         q, k, v = (
             part(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v)
         )
+        if self.variant == "augmented":
+            k, v = k + self.augment[0](k), v + self.augment[1](v)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
         return (self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2)),)
@@ -97,23 +119,31 @@ class Attention(nn.Module):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, hooks: tuple[Hook, Hook] | None = None
     ) -> Tensor:
         """Attention on [prompt, head, token, width]. ``mask`` is True where visible; None is causal."""
-        if self.kind == "softmax" and hooks is None:
+        if self.kind == "softmax" and hooks is None and not self.needs_whole_prompt:
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
-        on_scores, on_pattern = hooks or (_same, _same)
         if mask is None:
             mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        pattern = self.pattern(q, k, mask, hooks and hooks[0])
+        if self.needs_whole_prompt:
+            own = torch.eye(q.shape[2], dtype=torch.bool, device=q.device)
+            if self.variant == "negative":
+                others = mask & ~own
+                lowest = (q @ k.mT).masked_fill(~others, torch.inf).topk(min(3, len(own)), largest=False)
+                chosen = torch.zeros_like(pattern).scatter_(3, lowest.indices, 1) * others
+                v = v - self.strength * chosen @ v / chosen.sum(3, keepdim=True).clamp(min=1)
+            else:
+                pattern = pattern - self.strength * own.to(q) * (1 if self.variant == "diagonal" else pattern)
+        return (hooks[1](pattern) if hooks else pattern) @ v
+
+    def pattern(self, q: Tensor, k: Tensor, mask: Tensor, on_scores: Hook | None = None) -> Tensor:
         scores, scale = q @ k.mT, self.head_dim**-0.5
         if self.kind == "softmax":
-            scores = on_scores((scores * scale).masked_fill(~mask, -torch.inf))
+            scores = (on_scores or _same)((scores * scale).masked_fill(~mask, -torch.inf))
             blind = scores.isneginf().all(-1, keepdim=True)  # with no keys, zero, as in the fused kernel
-            pattern = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        else:
-            weights = mask.to(q.dtype) / mask.sum(-1, keepdim=True).clamp(min=1)
-            scores, weights = (
-                (scores, weights * scale) if hooks is None else (on_scores(scores * scale), weights)
-            )
-            pattern = (scores.relu() if self.kind == "relu" else scores) * weights
-        return on_pattern(pattern) @ v
+            return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        weights = mask.to(q.dtype) / (1 if self.summed else mask.sum(-1, keepdim=True).clamp(min=1))
+        scores, weights = (on_scores(scores * scale), weights) if on_scores else (scores, weights * scale)
+        return (scores.relu() if self.kind == "relu" else scores) * weights
 
 
 def _same(x: Tensor) -> Tensor:
@@ -125,10 +155,9 @@ def _norm(config: ModelConfig) -> nn.Module:
 
 
 class MLP(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, width: int, multiple: int) -> None:
         super().__init__()
-        self.up = nn.Linear(config.width, config.mlp * config.width)
-        self.down = nn.Linear(config.mlp * config.width, config.width)
+        self.up, self.down = nn.Linear(width, multiple * width), nn.Linear(multiple * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down(F.gelu(self.up(x)))
@@ -141,7 +170,7 @@ class Block(nn.Module):
         self.ln1, self.attn = _norm(config), Attention(config, layer)
         self.mlp: nn.Module | None = None
         if config.mlp:
-            self.mid, self.ln2, self.mlp = nn.Identity(), _norm(config), MLP(config)
+            self.mid, self.ln2, self.mlp = nn.Identity(), _norm(config), MLP(config.width, config.mlp)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
         x = x + self.attn(self.ln1(x), mask, cache)[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-def _linearised(norm: Any, total: Tensor) -> tuple[Tensor, Tensor]:
+def linearised(norm: Any, total: Tensor) -> tuple[Tensor, Tensor]:
     """A matrix and a scale [token, 1] for which ``norm(total) = scale * total @ matrix + bias``.
 
     Any norm has that form, and its Jacobian at zero is a multiple of the matrix. So any kind will do.
@@ -26,24 +26,27 @@ def read_through(norm: Any, total: Tensor, directions: Tensor) -> Tensor:
     """Directions after a norm as directions before it [token, width], at the scale that ``total`` gives."""
     if norm is None:
         return directions
-    matrix, scale = _linearised(norm, total)
+    matrix, scale = linearised(norm, total)
     return directions.to(matrix) @ matrix.T * scale
 
 
 @torch.no_grad()
-def head_writes(model: Any, layer: int, z: Tensor) -> Tensor:
+def head_writes(model: Any, layer: int, z: Tensor, parts: Tensor | None = None) -> Tensor:
     """Each head's addition to the residual stream [token, head, width], from all heads' ``z``.
 
-    The output bias is no head's. A norm after attention (Gemma) is applied at each token's own scale.
+    The output bias is no head's. A norm after attention (Gemma) is applied at each token's own scale. Given
+    ``parts`` [token, part, head, d_head], it gives their additions at that scale.
     """
-    block = model.blocks[layer]
-    wide = torch.promote_types(z.dtype, torch.float32)
-    writes = torch.einsum("thd,hdm->thm", z.to(wide), block.attn.W_O.to(wide))
-    if (norm := getattr(block, "ln1_post", None)) is None:
+    attention, norm = model.blocks[layer].attn, getattr(model.blocks[layer], "ln1_post", None)
+    weight = attention.W_O.to(torch.promote_types(z.dtype, torch.float32))
+    writes = torch.einsum("t...hd,hdm->t...hm", (z if parts is None else parts).to(weight), weight)
+    if norm is None:
         return writes
-    bias = block.attn.b_O
-    matrix, scale = _linearised(norm, (writes.sum(1) + (0 if bias is None else bias)).to(z.dtype))
-    return writes @ matrix * scale[:, None]
+    total = torch.einsum("thd,hdm->tm", z.to(weight), weight) + (
+        0 if attention.b_O is None else attention.b_O
+    )
+    matrix, scale = linearised(norm, total.to(z.dtype))
+    return writes @ matrix * scale.view(-1, *[1] * (writes.ndim - 1))
 
 
 @torch.no_grad()

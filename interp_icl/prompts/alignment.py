@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from interp_icl.prompts.core import Prompts, Role
+from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.roles import Role, Side
 
 LAST = len(Role)
 """The kind of the last token before the answer. Every other token's kind is its role."""
@@ -53,8 +54,12 @@ def matching_tokens(prompts: Prompts, donors: Prompts, needed: Tensor) -> Tensor
     def same_span(other_kind: Tensor, other_demo: Tensor, own_kind: Tensor, own_demo: Tensor) -> Tensor:
         return (own_kind[:, :, None] == other_kind[:, None]) & (own_demo[:, :, None] == other_demo[:, None])
 
-    siblings = same_span(kinds(prompts), prompts.demos, kinds(prompts), prompts.demos)
-    span = same_span(donor_kind, donors.demos, kind, demo)
+    def copied(own: Prompts, demos: Tensor) -> Tensor:
+        return 2 * demos + (0 if own.sides is None else own.sides == Side.COPY)
+
+    own = kinds(prompts), copied(prompts, prompts.demos)
+    siblings = same_span(*own, *own)
+    span = same_span(donor_kind, copied(donors, donors.demos), kind, copied(prompts, demo))
     # A demonstration can lack a kind that others have, such as a template token merged into its label.
     span = torch.where(span.any(2, keepdim=True), span, kind[:, :, None] == donor_kind[:, None])
     size = span.sum(2)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -16,23 +15,11 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
+from interp_icl.prompts.roles import Role, Side
+from interp_icl.prompts.schemes import named_scheme, rule_sees
 
 MAX_PROMPTS = 100_000
 HAND_SET = "A mask set by hand cannot be carried to other prompts. Set it with scheme=."
-
-
-class Role(IntEnum):
-    """What a token is. The roles from ``QUERY_TEMPLATE`` on make up the query."""
-
-    PAD = 0
-    BOS = 1
-    TEXT = 2  # an instruction, a chat preamble or free text
-    TEMPLATE = 3
-    INPUT = 4
-    LABEL = 5
-    QUERY_TEMPLATE = 6
-    QUERY_INPUT = 7
-    ANSWER = 8  # answer tokens fed back in, to score the ones that follow
 
 
 POSITIONS = ("all", "last", "query", "inputs", "labels")
@@ -55,6 +42,8 @@ class Origin(Protocol):
     def control(self, kind: str, seed: int) -> Prompts: ...
 
     def cut(self, shots: int, ask_next: bool) -> Prompts: ...
+
+    def place_free(self, prompts: Prompts) -> Prompts: ...
 
     def task_ids(self) -> Tensor | None: ...
 
@@ -84,7 +73,8 @@ class Prompts:
         scored: Where the model's output is compared with a target [prompt, pos].
         targets: The right output at each scored position [prompt, pos].
         positions: Position ids [prompt, pos].
-        mask: True where a token may attend to another [prompt, query pos, key pos]; None is causal.
+        mask: True where a token may attend to another [prompt, query pos, key pos], if that is given in full.
+        rule, sides: Otherwise a named mask, and each token's ``Side``. With neither, the prompts are causal.
         queries: Equal for prompts that ask the same question [prompt]. Held-out splits respect it.
         schemes: The schemes that have been applied, in order.
         settings: How the prompts were made. Results record it.
@@ -100,6 +90,8 @@ class Prompts:
     queries: Tensor
     origin: Origin
     mask: Tensor | None = None
+    rule: str | None = None
+    sides: Tensor | None = None
     schemes: tuple[Callable[[Prompts], Prompts], ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -124,6 +116,7 @@ class Prompts:
             queries=self.queries[ids],
             origin=self.origin.subset(ids.tolist()),
             mask=None if self.mask is None else self.mask[ids, :width, :width],
+            sides=None if self.sides is None else self.sides[ids, :width],
         )
 
     @property
@@ -164,11 +157,37 @@ class Prompts:
             return self.real
         return self.roles == (Role.INPUT if positions == "inputs" else Role.LABEL)
 
-    def visible(self) -> Tensor:
-        """The attention mask in full, with padding hidden [prompt, query pos, key pos]."""
-        width = self.roles.shape[1]
-        mask = torch.ones(width, width, dtype=torch.bool).tril() if self.mask is None else self.mask
-        return mask & self.real[:, None, :]
+    @property
+    def is_causal(self) -> bool:
+        return self.mask is None and self.rule is None
+
+    @property
+    def first_layer_differs(self) -> bool:
+        """Under ``prefix``, layer 0 takes the ``bag`` mask. Nothing else would tie a label to its input."""
+        return self.rule == "prefix" and self.mask is None
+
+    def sees(self, prompt: Tensor, asking: Tensor, asked: Tensor, layer: int | None = None) -> Tensor:
+        """Whether one position attends to another, for indices that broadcast; by default in any layer."""
+        if self.mask is not None:
+            return self.mask[prompt, asking, asked]
+        return asked <= asking if self.rule is None else rule_sees(self, prompt, asking, asked, layer)
+
+    def visible(self, asking: Tensor | None = None, layer: int | None = None) -> Tensor:
+        """The mask in full with padding hidden [prompt, query pos, key pos], or its rows ``asking``."""
+        index = torch.arange(self.roles.shape[1])
+        rows = index[:, None] if asking is None else asking[..., None]
+        return self.sees(torch.arange(len(self))[:, None, None], rows, index, layer) & self.real[:, None]
+
+    def predicting(self) -> Tensor:
+        """The token at which each demonstration's label is predicted, in its final copy [prompt, pos]."""
+        labels = self.select("labels") & (True if self.sides is None else self.sides != Side.COPY)
+        continues = self.demos == self.demos.roll(1, 1)
+        first = labels & ~(labels.roll(1, 1) & continues)
+        return (first & continues).roll(-1, 1) | (first & ~continues)
+
+    def place_free(self) -> Prompts:
+        """The same prompts, with each demonstration's tokens as they would be anywhere among the others."""
+        return self.origin.place_free(self)
 
     def in_order(self) -> Self:
         """These prompts with a causal mask and consecutive positions."""
@@ -181,6 +200,10 @@ class Prompts:
     def random_labels(self, seed: int = 0) -> Prompts:
         """The same prompts with labels that have nothing to do with the task."""
         return self._control("random labels", seed)
+
+    def reordered(self, seed: int = 0) -> Prompts:
+        """The same prompts with their demonstrations in another order."""
+        return self._control("another order", seed)
 
     def zero_shot(self) -> Prompts:
         """The same queries with no demonstrations."""
@@ -225,9 +248,7 @@ class Prompts:
         """Apply a scheme, by name or as a function. None keeps the model's own, which they were made with."""
         if scheme is None:
             return self
-        if not callable(scheme):
-            one_of("scheme", scheme, SCHEMES)
-            scheme = SCHEMES[scheme]
+        scheme = scheme if callable(scheme) else named_scheme(scheme)
         changed = scheme(self)
         name = getattr(scheme, "__name__", "custom")
         return replace(changed, schemes=(*self.schemes, scheme), settings=changed.settings | {"scheme": name})
@@ -259,25 +280,8 @@ class Prompts:
         return "\n".join(lines)
 
 
-def causal(prompts: Prompts) -> Prompts:
-    """The scheme in which every token sees itself and all earlier tokens."""
-    return prompts.in_order()
-
-
-def context(prompts: Prompts) -> Prompts:
-    """The scheme in which every token sees all of the examples, and nothing else."""
-    if not prompts.inputs.is_floating_point():
-        raise ValueError(
-            "The context scheme hides a query from itself, so it is for regression prompts only."
-        )
-    keys = prompts.real & ~prompts.select("query")
-    return replace(prompts, mask=keys[:, None].expand(-1, keys.shape[1], -1))
-
-
-SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {"causal": causal, "context": context}
-
 Scheme = str | Callable[[Prompts], Prompts]
-"""A name from ``SCHEMES``, or a function from prompts to prompts that sets the mask and the positions."""
+"""A scheme's name, or a function from prompts to prompts that sets the mask and the positions."""
 
 
 def digest(*tensors: Tensor) -> str:

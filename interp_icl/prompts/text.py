@@ -14,7 +14,7 @@ import torch
 from interp_icl.checks import whole_number
 from interp_icl.prompts.core import MAX_PROMPTS, Choices, Origin, Prompts
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, fill
-from interp_icl.prompts.tokens import TokenOrigin, stack, tokenize, tokenizer_of
+from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack, tokenize, tokenizer_of
 
 Pair = tuple[str, str]
 MAX_CHOICES = 64
@@ -48,13 +48,17 @@ class TextOrigin(TokenOrigin):
     n_ctx: int
     answers: tuple[str, ...]
     tasks: torch.Tensor | None = None
+    anywhere: bool = False  # tokenize the first demonstration as if another came before it
 
     def build(self) -> Prompts:
         self._refuse_control_tokens()
-        counts = {len(item.demonstrations) for item in self.items}
-        skeletons = {shots: self.format.skeleton(self.tokenizer, shots) for shots in counts}
-        layouts = [fill(skeletons[len(item.demonstrations)], item.cells()) for item in self.items]
+        counts, lead = {len(item.demonstrations) for item in self.items}, ["x", "y"] * self.anywhere
+        skeletons = {shots: self.format.skeleton(self.tokenizer, shots + self.anywhere) for shots in counts}
+        layouts = [fill(skeletons[len(item.demonstrations)], lead + item.cells()) for item in self.items]
         sequences = tokenize(self.tokenizer, layouts, self.format.bos and not self.format.chat)
+        if self.anywhere:
+            kept = [Tokens(*(array[own.demos != 0] for array in own)) for own in sequences]
+            sequences = [own._replace(demos=own.demos - (own.demos > 0)) for own in kept]
         shared = len({item.demonstrations for item in self.items}) == 1 and len(self.items) > 1
         settings = asdict(self.format) | {"shared": shared and counts != {0}}
         return stack(sequences, [item.query for item in self.items], self, self.n_ctx, settings)
@@ -77,7 +81,10 @@ class TextOrigin(TokenOrigin):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
             rng = random.Random(repr((seed, item.demonstrations)))
             inputs, labels = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
-            labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
+            if kind == "another order":
+                inputs, labels = ([*side] for side in zip(*_reordered(item.demonstrations, rng), strict=True))
+            else:
+                labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
         return replace(self, items=items).build()
 
@@ -87,6 +94,27 @@ class TextOrigin(TokenOrigin):
             query, answer = item.demonstrations[shots] if ask_next else (item.query, item.answer)
             items.append(Item(item.demonstrations[:shots], query, answer))
         return replace(self, items=items).build()
+
+    def place_free(self, prompts: Prompts) -> Prompts:
+        if self.anywhere:
+            return prompts
+        origin = replace(self, anywhere=True)
+        turned = [item._replace(demonstrations=item.demonstrations[::-1]) for item in self.items]
+        own, other = origin.build(), replace(origin, items=turned).build()
+        # Sorting by demonstration, backwards for the reversed prompts, must give the same tokens.
+        keys = [own.demos, (own.shots[:, None] - 1 - other.demos).where(other.demos >= 0, -1)]
+        ordered = [
+            p.inputs.gather(1, key.argsort(dim=1, stable=True))
+            for p, key in zip((own, other), keys, strict=True)
+        ]
+        if not torch.equal(*ordered):
+            raise ValueError(
+                f"Under the template {self.format.template!r}, tokens merge across demonstrations, so they "
+                "depend on the order. End the template with a line break."
+            )
+        if torch.equal(own.inputs, prompts.inputs):
+            return replace(prompts, origin=origin)
+        return replace(prompts.arrange(own), settings=prompts.settings)
 
     def task_ids(self) -> torch.Tensor | None:
         return self.tasks
@@ -113,6 +141,13 @@ class TextOrigin(TokenOrigin):
                     "the more probable. End each answer with a mark such as '.', or use logprob or accuracy."
                 )
         return Choices(correct, None, versions)
+
+
+def _reordered(pairs: Sequence[Pair], rng: random.Random) -> list[Pair]:
+    same = order = list(range(whole_number("The number of demonstrations to reorder", len(pairs), 2)))
+    while order == same:
+        order = rng.sample(same, len(same))
+    return [pairs[index] for index in order]
 
 
 def _deranged(labels: list[str], rng: random.Random) -> list[str]:
@@ -172,20 +207,22 @@ def text_prompts(
     answers = dict.fromkeys(choices)
     if absent := [item.answer for item in checked if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
-    return TextOrigin(tokenizer_of(model), checked, layout, model.cfg.n_ctx, tuple(answers)).build()
+    prompts = TextOrigin(tokenizer_of(model), checked, layout, model.cfg.n_ctx, tuple(answers)).build()
+    tuned = getattr(model.cfg, "training_run", {}).get("scheme", "causal")
+    return prompts if tuned == "causal" else prompts.under(tuned)
 
 
 def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
     """Text prompts of several tasks as one set, in order. Each part is a task, numbered from 0."""
-    origins = [part.origin for part in parts if isinstance(part.origin, TextOrigin) and part.mask is None]
-    if len(parts) < 2 or len(origins) < len(parts):
-        raise ValueError("mixed_prompts takes two or more sets of prompts made from pairs, under no scheme.")
+    origins = [part.origin for part in parts if isinstance(part.origin, TextOrigin)]
+    if len(parts) < 2 or len(origins) < len(parts) or len({part.schemes for part in parts}) > 1:
+        raise ValueError("mixed_prompts takes two or more sets of prompts made from pairs, under one scheme.")
     if any(own.format != origins[0].format or own.tokenizer is not origins[0].tokenizer for own in origins):
         raise ValueError("The prompts to mix must have the same model, template and instruction.")
     items = [item for origin in origins for item in origin.items]
     tasks = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
     answers = tuple(dict.fromkeys(answer for origin in origins for answer in origin.answers))
-    mixed = replace(origins[0], items=items, answers=answers, tasks=tasks).build()
+    mixed = parts[0].arrange(replace(origins[0], items=items, answers=answers, tasks=tasks).build())
     name = " + ".join(part.settings.get("task", "pairs") for part in parts)
     return replace(mixed, settings={"task": name} | mixed.settings)

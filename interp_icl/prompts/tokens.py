@@ -11,6 +11,7 @@ import torch
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts.core import MAX_PROMPTS, Choices, Origin, Prompts, Role, check_context, equality_ids
+from interp_icl.prompts.schemes import causal
 from interp_icl.prompts.templates import Piece
 
 # A token that spans several pieces takes the role that comes latest here.
@@ -146,6 +147,9 @@ class TokenOrigin:
     def cut(self, shots: int, ask_next: bool) -> Prompts:
         return self.control("shorter" if shots else "zero-shot", 0)
 
+    def place_free(self, prompts: Prompts) -> Prompts:
+        return prompts
+
     def task_ids(self) -> torch.Tensor | None:
         """Equal for prompts of the same task, if there are several tasks."""
         return None
@@ -223,14 +227,15 @@ def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -
 
 def continued(prompts: Prompts, new: torch.Tensor) -> Prompts:
     """The prompts with ``new`` tokens [prompt, token] as their answer so far, scored at the end only."""
-    if not isinstance(prompts.origin, TokenOrigin) or prompts.mask is not None:
-        raise ValueError("Generation is for causal prompts of text or tokens.")
-    sequences = []
+    if not isinstance(prompts.origin, TokenOrigin):
+        raise ValueError("Generation is for prompts of text or tokens.")
+    given, prompts, sequences = prompts, causal(prompts), []
     for index, length in enumerate((prompts.last + 1).tolist()):
         own = (tensor[index, :length].numpy() for tensor in (prompts.inputs, prompts.roles, prompts.demos))
         added = [*new[index].tolist(), 0], *([value] * (new.shape[1] + 1) for value in (Role.ANSWER, -1))
         sequences.append(Tokens(*map(np.append, own, added)))
-    longer = stack(sequences, prompts.queries.tolist(), prompts.origin, 2**31, prompts.settings)
+    origin = TokenOrigin(prompts.origin.tokenizer)  # type: ignore[attr-defined]
+    longer = given.arrange(stack(sequences, prompts.queries.tolist(), origin, 2**31, prompts.settings))
     return replace(longer, scored=torch.arange(longer.roles.shape[1]) == longer.lengths[:, None] - 1)
 
 

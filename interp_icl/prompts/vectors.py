@@ -15,7 +15,6 @@ from interp_icl.checks import whole_number
 from interp_icl.prompts.core import (
     HAND_SET,
     MAX_PROMPTS,
-    SCHEMES,
     Choices,
     Origin,
     Positions,
@@ -23,9 +22,7 @@ from interp_icl.prompts.core import (
     Role,
     check_context,
 )
-
-MAX_TOKENS = 8192
-"""The context of a model without position embeddings."""
+from interp_icl.prompts.schemes import MAX_TOKENS, SCHEMES
 
 
 @dataclass(frozen=True)
@@ -63,10 +60,18 @@ class Reader(NamedTuple):
         """Whether the output at each example's x is a prediction from the examples before it."""
         return self.layout != "merged" and self.scheme == "causal"
 
+    @property
+    def leaves_one_out(self) -> bool:
+        """Whether that output is a prediction from all other examples."""
+        return self.layout != "merged" and self.scheme.startswith("invicl")
+
     def check(self, dim: int, shots: int) -> None:
         if dim != self.dim:
             raise ValueError(f"The inputs have {dim} dimensions, and the model takes {self.dim}.")
-        check_context(shots * self.tokens_per_example + 1, self.n_ctx)
+        tokens = shots * self.tokens_per_example * (1 + self.scheme.startswith("invicl")) + 1
+        check_context(tokens, MAX_TOKENS)
+        symmetric = getattr(SCHEMES[self.scheme], "symmetric", False)
+        check_context(self.tokens_per_example + 1 if symmetric else tokens, self.n_ctx)
 
     def tokens(self, xs: Tensor, ys: Tensor, shots: int) -> Tensor:
         """Tokens ``(x, y, whether it holds a label)``. The points after ``shots`` are queries."""
@@ -116,6 +121,10 @@ class RegressionPrompts(Prompts):
         """The true parameters of each prompt's function, such as ``w`` [prompt, dim]."""
         return self.origin.examples.parameters
 
+    @property
+    def first_layer_differs(self) -> bool:
+        return super().first_layer_differs and self.origin.reader.layout == "separate"
+
     def in_order(self) -> Self:
         """Several queries all stand where one would, and each sees only the examples and itself."""
         index, asks = torch.arange(self.roles.shape[1]), self.roles[0] == Role.QUERY_INPUT
@@ -140,9 +149,9 @@ class RegressionPrompts(Prompts):
 
     def _as_built(self) -> bool:
         built = cast(VectorOrigin, self.origin.subset([0])).build()
-        causal = self.mask is None and built.mask is None
+        by_rule = self.mask is None and built.mask is None and self.rule == built.rule
         return bool((self.positions == built.positions).all()) and (
-            causal or bool((self.visible() == built.visible()).all())
+            by_rule or bool((self.visible() == built.visible()).all())
         )
 
     def growing(self, counts: Sequence[int]) -> Iterator[Prompts]:
@@ -214,6 +223,17 @@ class VectorOrigin:
     def control(self, kind: str, seed: int) -> Prompts:
         generator, ys = torch.Generator().manual_seed(seed), self.examples.ys.clone()
         shown = ys[:, : self.shots]
+        if kind == "another order":
+            order = torch.rand(
+                len(ys), whole_number("The number of examples to reorder", self.shots, 2), generator=generator
+            ).argsort(1)
+            order = order.where((order != order.sort(1).values).any(1, keepdim=True), order.flip(1))
+            index = torch.cat([order, torch.arange(self.shots, ys.shape[1]).expand(len(ys), -1)], 1)
+            moved = {
+                n: getattr(self.examples, n)[torch.arange(len(ys))[:, None], index]
+                for n in ("xs", "ys", "noiseless")
+            }
+            return replace(self, examples=replace(self.examples, **moved)).build()
         if kind == "shuffled labels":
             whole_number("The number of examples to shuffle", self.shots, 2)
             order = torch.rand(shown.shape, generator=generator).argsort(1)
@@ -230,6 +250,9 @@ class VectorOrigin:
         asked = [shots] if ask_next else range(self.shots, self.examples.ys.shape[1])
         return replace(self, examples=self.examples.points([*range(shots), *asked]), shots=shots).build()
 
+    def place_free(self, prompts: Prompts) -> Prompts:
+        return prompts
+
     def task_ids(self) -> Tensor | None:
         parts = [p.reshape(len(p), -1).double() for p in self.examples.parameters.values()]
         return torch.cat(parts, 1).unique(dim=0, return_inverse=True)[1] if parts else None
@@ -238,7 +261,9 @@ class VectorOrigin:
         """The query repeats the first example's x, so the key to copy from is that example's label."""
         examples = self.examples.subset([*range(min(n, len(self.examples.ys)))])
         prompts = replace(self, examples=examples.points([*range(self.shots), 0])).build()
-        return prompts, torch.where(prompts.scored, self.reader.tokens_per_example - 1, -1)
+        return prompts, torch.where(
+            prompts.scored, prompts.token_at("labels", 0).byte().argmax(1, keepdim=True), -1
+        )
 
     def choices(self) -> Choices:
         if self.examples.ys.shape[1] != self.shots + 1:
@@ -248,6 +273,15 @@ class VectorOrigin:
             torch.arange(self.reader.classes).expand(len(self.examples.ys), -1),
             [],
         )
+
+
+def numeric(prompts: Prompts, job: str, one_query: bool = False) -> RegressionPrompts:
+    """Refuse any but regression prompts with numeric labels."""
+    if not isinstance(prompts, RegressionPrompts) or prompts.origin.reader.classes:
+        raise ValueError(f"{job} is for regression prompts with numeric labels.")
+    if one_query and prompts.most_scored > 1:
+        raise ValueError(f"{job} takes one query for each prompt.")
+    return prompts
 
 
 def typed_labels(examples: Examples, classes: int) -> Examples:

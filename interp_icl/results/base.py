@@ -38,8 +38,9 @@ class Result(ABC):
 
     def notes(self) -> list[str]:
         """What a reader needs to know to read the numbers rightly."""
-        prompts = self.settings["prompts"]
-        note = f"Intervals are {CONFIDENCE:.0%}, over {prompts['n']} prompts"
+        prompts = self.settings.get("prompts", {})
+        over = self.settings.get("over") or f"{prompts['n']} prompts"
+        note = f"Intervals are {CONFIDENCE:.0%}, over {over}"
         if prompts.get("shared"):
             note += (
                 " that share their demonstrations. They are conditional on that one set of demonstrations,"

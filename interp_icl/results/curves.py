@@ -55,9 +55,13 @@ class ErrorCurves(Result):
         columns = {"error": self.values.double().mean(-1), "low": low, "high": high}
         frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()}, rows)
         settings = [
-            value for name in self.learners for value in self.chosen.get(name, [None] * len(self.shots))
+            ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+            for name in self.learners
+            for value in self.chosen.get(name, [None] * len(self.shots))
         ]
-        return frame.assign(setting=pd.Series(settings, rows, dtype=float)).reset_index()
+        return frame.assign(
+            setting=pd.Series(settings, rows, dtype=object).infer_objects().fillna(torch.nan)
+        ).reset_index()
 
     def shown(self) -> pd.DataFrame:
         """The rows for the most examples, for half as many, and for the training length."""

@@ -90,3 +90,23 @@ class Grid(Result):
             panels["control"] = self.control[0].mean(-1)
         cells = torch.stack(list(panels.values())).numpy()
         return maps.heatmaps(cells, list(panels), self.rows, self.columns, self.names)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LayerFits(Grid):
+    """Distances by layer and algorithm. ``best`` is each layer's nearest column, picked on other prompts."""
+
+    axes: ClassVar = Grid.axes | {"best": ("row",)}
+    best: Tensor
+
+    def notes(self) -> list[str]:
+        control = f"The table has each layer's nearest algorithm. The control is {self.control_name}."
+        return [self.explanation, control, *Result.notes(self)]
+
+    def shown(self) -> pd.DataFrame:
+        return self._frame.iloc[(torch.arange(len(self.rows)) * len(self.columns) + self.best).tolist()]
+
+    def plot(self) -> figures.Picture:
+        nearness = (self.mean.amax() / self.mean.clamp(min=1e-12)).log10().numpy()
+        title = "nearness: log10 of the largest squared distance over this one"
+        return maps.heatmaps(nearness, [title], self.rows, self.columns, self.names)

@@ -63,6 +63,15 @@ class TextTask:
         pairs, source = builtin_pairs(name)
         return cls(pairs, name, source)
 
+    @classmethod
+    def named(cls, name: str, **reading: Any) -> TextTask:
+        """A file, with the options of ``from_file``, or else a built-in task."""
+        if (path := Path(name)).is_file() or path.suffix or len(path.parts) > 1:
+            return cls.from_file(path, **reading)
+        if reading:
+            raise ValueError(f"The {min(reading)} option describes a file, not a built-in task.")
+        return cls.builtin(name)
+
     def __len__(self) -> int:
         return len(self.pairs)
 
@@ -109,7 +118,7 @@ class TextTask:
         options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
         options["choices"] = [output for _, output in pairs + pool] if choices is None else choices
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        text_prompts(model, _draw_each(pairs, pool, 1, shots, random.Random(seed)), **options)
+        text_prompts(model, draw_items(pairs, pool, 1, shots, random.Random(seed)), **options)
         if shared or shots == 0:
             items = _draw_shared(pairs, pool, shots, rng)
             if n is not None and len(items) < n:
@@ -118,7 +127,7 @@ class TextTask:
                     f"gives {len(items)} different prompts, not n={n}."
                 )
         else:
-            items = _draw_each(pairs, pool, count, shots, rng)
+            items = draw_items(pairs, pool, count, shots, rng)
         prompts = text_prompts(model, items[:count], **options)
         about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
         return replace(prompts, settings=about | prompts.settings)
@@ -137,7 +146,7 @@ def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Ra
     return [Item(demonstrations, *query) for query in queries]
 
 
-def _draw_each(pairs: list[Pair], pool: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
+def draw_items(pairs: list[Pair], pool: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
     repeats = Counter(x for x, _ in pool)
     items: list[Item] = []
     while len(items) < n:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import tomllib
-from dataclasses import asdict, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -54,34 +53,60 @@ class Curriculum:
     shots: NonNegativeInt = 0
 
 
-@settings_class
-class TrainConfig:
-    """A run's settings. ``task``, ``model``, ``optimizer`` and ``curriculum`` may be given as dicts.
+@dataclass(frozen=True)
+class Schedule:
+    """What every run has. A section such as ``optimizer`` may be given as a dict.
 
     Attributes:
         shots: The examples in a prompt.
+        log_every: Steps between measurements of the error on validation prompts.
+        checkpoint_every: Keep the weights at multiples of this step; 0 keeps only the latest.
+        precision: ``auto`` is bfloat16 mixed precision on a GPU that has it, and float32 elsewhere.
+    """
+
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    steps: PositiveInt = 2000
+    batch_size: PositiveInt = 64
+    shots: PositiveInt = 10
+    seed: NonNegativeInt = 0
+    log_every: PositiveInt = 100
+    checkpoint_every: NonNegativeInt = 0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    def changed(self, **changes: Any) -> Self:
+        """A copy with other values. A dict changes only the named keys of its section."""
+        merged = dict(vars(self))
+        for key, value in changes.items():
+            section = getattr(merged.get(key), "__dataclass_fields__", None)
+            if section and isinstance(value, dict):
+                value = {name: getattr(merged[key], name) for name in section} | value
+            merged[key] = value
+        return from_dict(type(self), merged, "the config")
+
+    def rate(self, step: int, first_step: int = 0) -> float:
+        """The learning rate for the update after ``step`` steps, in a run that began at ``first_step``."""
+        plan = self.optimizer
+        rising = (step - first_step + 1) / max(1, plan.warmup)
+        falling = (self.steps - step) / max(1.0, plan.decay * (self.steps - first_step))
+        return plan.lr * min(1.0, rising, falling)
+
+
+@settings_class
+class TrainConfig(Schedule):
+    """A small model's run. It has the settings of ``Schedule`` too.
+
+    Attributes:
         min_shots: The loss covers predictions from this many examples up to ``shots``.
         queries: Queries asked at once in each training prompt.
-        log_every: Steps between measurements of the error on 1,024 validation prompts.
-        checkpoint_every: Keep the weights at multiples of this step; 0 keeps only the latest.
         pruned: ``(layer, head)`` pairs whose output weights are set to zero and stay there.
-        precision: ``auto`` is bfloat16 mixed precision on a GPU that has it, and float32 elsewhere.
     """
 
     task: RegressionTask = field(default_factory=RegressionTask)
     model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     curriculum: Curriculum = field(default_factory=Curriculum)
-    steps: PositiveInt = 2000
-    batch_size: PositiveInt = 64
-    shots: PositiveInt = 10
     min_shots: NonNegativeInt = 0
     queries: PositiveInt = 1
-    seed: NonNegativeInt = 0
-    log_every: PositiveInt = 100
-    checkpoint_every: NonNegativeInt = 0
     pruned: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] = ()
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     def __post_init__(self) -> None:
         whole_number("min_shots", self.min_shots, 0, self.shots)
@@ -100,33 +125,15 @@ class TrainConfig:
     def preset(cls, name: str, **changes: Any) -> TrainConfig:
         """A config that ships with the package, with any ``changes``."""
         one_of("preset", name, sorted(path.stem for path in _PRESETS.glob("*.toml")))
-        return cls.from_file(_PRESETS / f"{name}.toml").changed(**changes)
+        return cls.of(tomllib.loads((_PRESETS / f"{name}.toml").read_text())).changed(**changes)
 
     @classmethod
-    def from_file(cls, path: str | Path) -> TrainConfig:
-        """Read a TOML file. With ``preset = "name"`` at its top, it lists only the changes."""
-        try:
-            data = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-            return (cls.preset(data.pop("preset")) if "preset" in data else cls()).changed(**data)
-        except ValueError as error:
-            raise ValueError(f"Cannot read {path}: {error}") from None
-
-    @classmethod
-    def of(cls, source: Any) -> TrainConfig:
-        """A config from itself, a dict of settings, a TOML file or a preset's name."""
-        if not isinstance(source, str | os.PathLike):
-            return from_dict(cls, source, "the config")
-        return cls.from_file(Path(source)) if Path(source).suffix else cls.preset(str(source))
-
-    def changed(self, **changes: Any) -> TrainConfig:
-        """A copy with other values. A dict changes only the named keys of its section."""
-        merged = dict(vars(self))
-        for key, value in changes.items():
-            section = getattr(merged.get(key), "__dataclass_fields__", None)
-            if section and isinstance(value, dict):
-                value = {name: getattr(merged[key], name) for name in section} | value
-            merged[key] = value
-        return from_dict(TrainConfig, merged, "the config")
+    def of(cls, data: dict[str, Any]) -> TrainConfig:
+        """A config from a dict. With a ``preset`` key, the rest are changes to that preset."""
+        changes = {key: value for key, value in data.items() if key != "preset"}
+        return (
+            cls.preset(data["preset"], **changes) if "preset" in data else from_dict(cls, data, "the config")
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON data."""
@@ -142,10 +149,3 @@ class TrainConfig:
             for start, end in ((plan.dim, self.task.dim), (plan.shots, self.shots))
         )
         return dim, shots
-
-    def rate(self, step: int, first_step: int = 0) -> float:
-        """The learning rate for the update after ``step`` steps, in a run that began at ``first_step``."""
-        plan = self.optimizer
-        rising = (step - first_step + 1) / max(1, plan.warmup)
-        falling = (self.steps - step) / max(1.0, plan.decay * (self.steps - first_step))
-        return plan.lr * min(1.0, rising, falling)

@@ -19,12 +19,13 @@ from torch import Tensor
 from interp_icl.models import checkpoints
 from interp_icl.models.loading import usable_device
 from interp_icl.models.memory import prepare_memory
-from interp_icl.models.small import SmallTransformer
 from interp_icl.progress import progress_bar
+from interp_icl.results.statistics import interval
 from interp_icl.training.config import TrainConfig
+from interp_icl.training.fine_tuning import FineTuneConfig, LanguageObjective
 from interp_icl.training.objective import Objective
 from interp_icl.training.optimizers import Optimizers
-from interp_icl.training.run import LOG, Run, claimed, require_same
+from interp_icl.training.run import LOG, Run, claimed, read_config, require_same
 
 _SAVE_SECONDS = 30
 _BLOW_UP = 1000  # a run has diverged when its typical loss is this many times the untrained model's error
@@ -35,7 +36,7 @@ class DivergenceError(ValueError):
 
 
 def train(
-    config: TrainConfig | str | os.PathLike[str] | dict[str, Any],
+    config: TrainConfig | FineTuneConfig | str | os.PathLike[str] | dict[str, Any],
     out: str | os.PathLike[str] | None = None,
     *,
     resume: bool = False,
@@ -43,24 +44,24 @@ def train(
     device: str = "cpu",
     progress: bool = True,
 ) -> Run:
-    """Train a small model. Ctrl-C saves, and then raises ``KeyboardInterrupt``.
+    """Train a small model, or fine-tune a language model. Ctrl-C saves, then raises ``KeyboardInterrupt``.
 
     Args:
-        config: A ``TrainConfig``, a dict of its settings, a preset's name or a TOML file.
+        config: A config, a dict of its settings, a preset's name or a TOML file.
         out: The run folder; by default the first free ``runs/run-N``. A run is never overwritten.
         resume: Go on with the run in ``out``, or start it if there is none. On a CPU this ends with the
             same weights, bit for bit, as a run that was never stopped.
         start_from: Another run, whose weights, optimiser state and step this new one starts with.
             ``config.steps`` counts that run's steps too.
     """
-    config, target = TrainConfig.of(config), usable_device(device)
+    settings, target = read_config(config), usable_device(device)
     if out is None:
         if resume:
             raise ValueError("resume=True needs out=, the folder of the run.")
         out = next(path for n in range(1, 10**9) if not (path := Path("runs", f"run-{n}")).exists())
     run = Run(Path(out))
     with torch.inference_mode(False), torch.enable_grad():
-        trainer = _Trainer(config, run, target)
+        trainer = _Trainer(settings, run, target)
         if start_from is not None and not (resume and (run.path / checkpoints.LATEST).exists()):
             trainer.inherit(Run(Path(start_from)))
         with claimed(run.path, resume):
@@ -71,13 +72,13 @@ def train(
 
 
 class _Trainer:
-    def __init__(self, config: TrainConfig, run: Run, device: torch.device) -> None:
+    def __init__(self, config: TrainConfig | FineTuneConfig, run: Run, device: torch.device) -> None:
         self.config, self.run, self.device = config, run, device
-        self.network = SmallTransformer(config.model, config.task.dim, config.seed).to(device)
-        self.network.prune(config.pruned)
-        self.objective = Objective(config, self.network)
+        small = isinstance(config, TrainConfig)
+        self.objective: Any = (Objective if small else LanguageObjective)(config, device)  # type: ignore[arg-type]
+        self.network = self.objective.network
         self.optimizers = Optimizers(self.network, config.optimizer)
-        self.ceiling = _BLOW_UP * max(1.0, self.objective.error()[0])
+        self.ceiling = _BLOW_UP * max(1.0, self._error()[0])
         self.step, self.first_step, self.seconds, self.threads = 0, 0, 0.0, torch.get_num_threads()
         self.parent: str | None = None
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
@@ -86,14 +87,15 @@ class _Trainer:
     def inherit(self, parent: Run) -> None:
         """Take over another run's state."""
         saved, own = parent.about()["config"], self.config.to_dict()
-        fixed = {
-            "model": saved["model"],
-            "task": {"dim": saved["task"]["dim"]},
-            "optimizer": {"name": saved["optimizer"]["name"]},
+        fixed = {key: saved[key] for key in ("model", "base", "lora") if key in saved}
+        fixed |= {
+            key: {own: saved[key][own]}
+            for key, own in (("task", "dim"), ("optimizer", "name"))
+            if key in saved
         }
         require_same(fixed, own, f"A continuation of {parent.path} keeps its model and optimiser")
         self._restore(parent.path)
-        self.network.prune(self.config.pruned)
+        self.objective.constrain()
         if self.step >= self.config.steps:
             raise ValueError(f"{parent.path} is at step {self.step}, so steps must be more than that.")
         self.first_step, self.parent, self.threads = self.step, parent.path.name, torch.get_num_threads()
@@ -140,7 +142,7 @@ class _Trainer:
                 "seconds": torch.tensor(self.seconds, dtype=torch.float64),
                 "threads": torch.tensor(self.threads),
             }
-        tensors = self.network.state_dict() | {
+        tensors = checkpoints.stored_weights(self.network) | {
             checkpoints.TRAINER + name: value for name, value in state.items()
         }
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
@@ -151,10 +153,10 @@ class _Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
             loss = self.objective.losses(self.objective.batch(self.step)).mean()
         loss.backward()
-        self.network.prune(self.config.pruned)  # the gradients, which would count in clipping and in Muon
+        self.objective.constrain()  # the gradients, which would count in clipping and in Muon
         if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
             return float("nan")
-        self.network.prune(self.config.pruned)
+        self.objective.constrain()
         self.step += 1
         self.seconds += time.perf_counter() - start
         return loss.item()
@@ -190,6 +192,13 @@ class _Trainer:
                         f"Saved {self.run.path} at step {self.step}. Go on with --resume."
                     )
 
+    @torch.no_grad()
+    def _error(self) -> tuple[float, float, float]:
+        """The loss on the validation prompts, and its interval."""
+        losses = torch.cat([self.objective.losses(prompts) for prompts in self.objective.validation]).cpu()
+        low, high = interval(losses)
+        return float(losses.mean()), float(low), float(high)
+
     def _keeps(self) -> bool:
         return bool(self.config.checkpoint_every) and self.step % self.config.checkpoint_every == 0
 
@@ -197,7 +206,7 @@ class _Trainer:
         """Log this step and keep its weights if due. Returns the error, or None if the model is broken."""
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             return None
-        error, low, high = self.objective.error()
+        error, low, high = self._error()
         if not error < self.ceiling:
             return None
         if self._keeps():

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp_icl.engine.plain import first_layer_masked
 from interp_icl.models.small import SmallTransformer
 from interp_icl.prompts.vectors import RegressionPrompts, VectorOrigin, typed_labels
-from interp_icl.results.statistics import interval
 from interp_icl.training.config import TrainConfig
 
 VALIDATION_PROMPTS = 1024
@@ -18,8 +18,10 @@ VALIDATION_PROMPTS = 1024
 class Objective:
     """A batch depends on the config and the step alone, so a resumed run needs no random state."""
 
-    def __init__(self, config: TrainConfig, network: SmallTransformer) -> None:
-        self.config, self.network, self.reader = config, network, network.reader
+    def __init__(self, config: TrainConfig, device: torch.device) -> None:
+        self.network = SmallTransformer(config.model, config.task.dim, config.seed).to(device)
+        self.config, self.reader = config, self.network.reader
+        self.constrain()
         examples = config.task.sample(VALIDATION_PROMPTS, config.shots + 1, config.seed, stream="validation")
         origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), config.shots)
         self.validation = [origin.build()[start : start + 128] for start in range(0, VALIDATION_PROMPTS, 128)]
@@ -37,25 +39,24 @@ class Objective:
         if self.reader.classes:  # the mean of noisy numbers is the noiseless one, but classes have no mean
             examples = replace(examples, noiseless=examples.ys)
         origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), shots)
-        return origin.build(also_scored=range(fewest, shots))
+        return origin.build(also_scored=range(0 if self.reader.leaves_one_out else fewest, shots))
 
     def losses(self, prompts: RegressionPrompts) -> Tensor:
         """Squared error over the task's error scale, or cross-entropy, at the scored positions [prompt]."""
         device, columns = self.network.read_in.weight.device, prompts.scored[0].nonzero()[:, 0]
-        outputs = self.network(
-            prompts.inputs.to(self.network.read_in.weight),
-            None if prompts.mask is None else prompts.mask[:1, None].to(device),
-            prompts.positions[:1].to(device),
-            logits_to_keep=columns.to(device),
-        ).float()
+        first = prompts[0]  # all have the same layout
+        with first_layer_masked(self.network.layers[0], first):
+            outputs = self.network(
+                prompts.inputs.to(self.network.read_in.weight),
+                None if first.is_causal else first.visible()[:, None].to(device),
+                first.positions.to(device),
+                logits_to_keep=columns.to(device),
+            ).float()
         targets = prompts.targets[:, columns].to(device)
         if self.reader.classes:
             return F.cross_entropy(outputs.mT, targets, reduction="none").mean(1)
         return (outputs[..., 0] - targets).square().mean(1) / self.config.task.error_scale
 
-    @torch.no_grad()
-    def error(self) -> tuple[float, float, float]:
-        """The loss at the last position of the validation prompts, and its interval."""
-        losses = torch.cat([self.losses(prompts) for prompts in self.validation]).cpu()
-        low, high = interval(losses)
-        return float(losses.mean()), float(low), float(high)
+    def constrain(self) -> None:
+        """Zero the pruned heads' weights and gradients."""
+        self.network.prune(self.config.pruned)

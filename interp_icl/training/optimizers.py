@@ -1,5 +1,6 @@
 """AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -58,9 +59,9 @@ class Optimizers:
     """The optimisers of one network, with a state that is a flat dict of tensors."""
 
     def __init__(self, network: nn.Module, config: OptimizerConfig) -> None:
-        self.names: dict[Any, str] = {weight: name for name, weight in network.named_parameters()}
+        self.names: dict[Any, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
         self.weights, self.clip = list(self.names), config.clip
-        matrices = [w for w, name in self.names.items() if w.ndim == 2 and name.startswith("layers.")]
+        matrices = [w for w, name in self.names.items() if w.ndim == 2 and re.search(r"\.\d+\.", name)]
         groups: list[dict[str, Any]] = [
             {"params": [w for w in self.weights if w not in set(matrices)], "weight_decay": 0.0}
         ]

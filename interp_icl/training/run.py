@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import reprlib
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,9 +20,33 @@ from interp_icl.models import checkpoints
 from interp_icl.results.curves import TrainingCurve
 from interp_icl.settings import from_dict
 from interp_icl.training.config import TrainConfig
+from interp_icl.training.fine_tuning import FineTuneConfig
 
 LOG = "metrics.jsonl"
 _LOCK = ".lock"
+
+
+def read_config(source: Any) -> Any:
+    """A config from itself, a dict, a TOML file or a preset's name. A ``base`` key means fine-tuning."""
+    if isinstance(source, TrainConfig | FineTuneConfig):
+        return source
+    if isinstance(source, dict):
+        if "base" not in source:
+            return TrainConfig.of(source)
+        rest = {key: source[key] for key in ("optimizer",) if key in source}  # changes to its own defaults
+        return from_dict(
+            FineTuneConfig, {k: source[k] for k in source if k not in rest}, "the config"
+        ).changed(**rest)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"The config must be a table of settings, a TOML file or a preset's name, not {source!r}."
+        )
+    if isinstance(source, str) and not Path(source).suffix:
+        return TrainConfig.preset(source)
+    try:
+        return read_config(tomllib.loads(Path(source).read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise ValueError(f"Cannot read {source}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -40,8 +66,9 @@ class Run:
         return checkpoints.read_about(self.path)
 
     @property
-    def config(self) -> TrainConfig:
-        return from_dict(TrainConfig, self.about()["config"], checkpoints.ABOUT)
+    def config(self) -> Any:
+        """A ``TrainConfig`` or a ``FineTuneConfig``."""
+        return read_config(self.about()["config"])
 
     @property
     def checkpoints(self) -> list[int]:
@@ -60,6 +87,7 @@ class Run:
     def curve(self) -> TrainingCurve:
         """The validation error against the step, as a result."""
         log, config = self.log(), self.about()["config"]
+        config |= {"tasks": list(config["tasks"])} if "tasks" in config else {}
         columns: dict[str, Any] = {name: torch.tensor(log[name].to_numpy()) for name in TrainingCurve.axes}
         return TrainingCurve(**columns, settings={"model": {"name": self.path.name, "training": config}})
 
@@ -93,7 +121,8 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
 def require_same(saved: dict[str, Any], given: dict[str, Any], why: str, prefix: str = "") -> None:
     """Name the first setting that differs."""
     for key, old in saved.items():
-        if isinstance(old, dict):
-            require_same(old, given[key], why, f"{prefix}{key}.")
-        elif old != given[key]:
-            raise ValueError(f"{why}: {prefix}{key} was {old!r}, and is now {given[key]!r}.")
+        new = given.get(key)
+        if isinstance(old, dict) and isinstance(new, dict) and (key != "tasks" or old.keys() == new.keys()):
+            require_same(old, new, why, f"{prefix}{key}.")
+        elif old != new:
+            raise ValueError(f"{why}: {prefix}{key} was {reprlib.repr(old)}, and is now {reprlib.repr(new)}.")

@@ -73,9 +73,13 @@ def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
     """Means with intervals: a panel for each ``measure``, and a row for each ``condition``."""
     panels = list(frame.groupby("measure", sort=False))
     rows = len(panels[0][1])
-    figure = picture(1.4 + 2.7 * len(panels), 1.0 + 0.28 * rows)
-    grid = figure.subplots(1, len(panels), sharey=True, sharex=same_scale, squeeze=False)[0]
-    for axes, (measure, part) in zip(grid, panels, strict=True):
+    across, longest = min(3, len(panels)), max(map(len, frame["condition"]))
+    down = math.ceil(len(panels) / across)
+    figure = picture(1 + 0.075 * longest + (2.7 if across > 1 else 4) * across, (0.8 + 0.28 * rows) * down)
+    grid = figure.subplots(down, across, sharey=True, sharex=same_scale, squeeze=False).flatten()
+    for axes in grid[len(panels) :]:
+        axes.set_visible(False)
+    for axes, (measure, part) in zip(grid, panels, strict=False):
         axes.hlines(range(rows), part["low"], part["high"], color=COLOURS[1])
         axes.plot(part["mean"], range(rows), "o", color=COLOURS[1])
         if same_scale:

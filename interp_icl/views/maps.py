@@ -19,9 +19,12 @@ def heatmaps(
     names: Sequence[str],
 ) -> Picture:
     """Panels [panel, row, column] on one colour scale. Blue is positive, red negative and grey absent."""
-    width = min(4.5, 11 / len(cells), max(2.4, 0.45 * len(columns)))
+    width = min(6.5, 11 / len(cells), max(2.4, 0.45 * len(columns)))
     worded = max(map(len, columns)) > 4
-    figure = picture(1.9 + width * len(cells), min(6.0, max(2.4, 0.3 * len(rows) + 1.1)) + 0.5 * worded)
+    figure = picture(
+        1.9 + width * len(cells),
+        min(6.0, max(2.4, 0.3 * len(rows) + 1.1)) + 0.06 * worded * max(map(len, columns)),
+    )
     finite = cells[np.isfinite(cells)]
     limit = float(np.abs(finite).max(initial=0)) or 1.0
     signed = bool((finite < 0).any())

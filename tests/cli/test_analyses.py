@@ -40,3 +40,18 @@ def test_regret(command, model_folder):
     assert icl.load_result("r").values.shape == (6, 5, 2)
     assert command("train --preset linear-5d --steps 2 --out run")[0] == 0
     assert "plateau of least squares" in command("regret --model run --n 16")[1]
+
+
+@pytest.mark.parametrize(("name", "parts"), [("dual", 5), ("gradients", 5), ("invariance", 3)])
+def test_on_a_language_model(command, model_folder, name, parts):
+    code, printed, _ = command(f"{name} --model {model_folder} --task antonym --n 6 --shots 2 --out o --json")
+    assert code == 0 and len(json.loads(printed)["results"]) == parts and icl.load_result("o").plot()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("dual", "untrained"), ("gradients", "GD++"), ("invariance", "not inv")]
+)
+def test_on_a_run(command, name, text):
+    assert command("train --preset linear-5d --steps 2 --out run")[0] == 0
+    code, printed, _ = command(f"{name} --model run --n 64")
+    assert code == 0 and text in printed

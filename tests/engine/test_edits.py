@@ -54,7 +54,7 @@ def test_an_edit_that_never_fires_is_an_error(llama):
         (icl.Edit("k", 0, [2]), "between 0 and 1"),
         (icl.Edit("z", 3), "between 0 and 2"),
         (icl.Edit("mlp_out", 0, value=torch.zeros(5)), r"takes \(32,\)"),
-        (icl.Edit("scores", 0, value=-torch.inf, operation="add"), "NaN"),
+        (icl.Edit("scores", 0, value=-torch.inf, operation="add"), "nothing to attend to"),
     ],
 )
 def test_bad_edits(llama, edit, message):

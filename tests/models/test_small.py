@@ -179,3 +179,21 @@ def test_compatibility_mode_and_inference_mode_change_nothing():
     model.enable_compatibility_mode(disable_warnings=True)
     close(icl.estimate_heads(model, prompts).values, before.values)
     close(icl.evaluate(model, prompts).values, before.baseline)
+
+
+@pytest.mark.parametrize("variant", ["regularised", "diagonal", "augmented", "negative"])
+def test_attention_variants_follow_their_formulas(variant):
+    model = icl.small_model(3, width=8, heads=1, layers=1, variant=variant, strength=0.3, layout="merged")
+    prompts = TASK.prompts(model, n=2, shots=5)
+    cache = model.run_with_cache(prompts.inputs)[1]
+    q, k, v, z = (cache[f"blocks.0.attn.hook_{name}"][0, :, 0] for name in "qkvz")
+    if variant == "augmented":
+        maps = model.blocks[0].attn.original_component.augment
+        k, v = k + maps[0](k), v + maps[1](v)
+    if variant == "negative":
+        lowest = [(k[:i] @ q[i]).argsort()[:3] for i in range(6)]
+        v = v - 0.3 * torch.stack([v[own].sum(0) / max(1, len(own)) for own in lowest])
+    weights = (k @ q[-1] / 8**0.5).softmax(0)
+    weights[-1] -= 0.3 * {"regularised": weights[-1], "diagonal": 1}.get(variant, 0)
+    close(z[-1], weights @ v)
+    close(icl.evaluate(model, prompts).values, error(model, prompts))

@@ -182,7 +182,7 @@ def test_damaged_checkpoints(tmp_path):
         ("steps = 0", "steps cannot be 0"),
         ("[model]\nheads = 5", "not a multiple"),
         ("[model]\npositions = 8", "21 tokens.*holds 8"),
-        ("preset = 'linear'", "Choose from: linear-20d"),
+        ("preset = 'linear'", "Choose from: .*linear-20d"),
         ("steps = ", "Invalid value"),
     ],
 )

@@ -1,0 +1,107 @@
+"""Fine-tune keys and values on each prompt's own demonstrations, without touching a weight.
+
+A step of SGD changes a projection by a sum of outer products: of each token's gradient and its input. So the
+tuned projection is the old one plus those terms, and each prompt of a batch can carry its own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interp_icl.engine.blocks import unembed
+from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
+from interp_icl.engine.metrics import Metric, Scored, default_metric, widen
+from interp_icl.engine.placement import Batch, Editor, Reads
+from interp_icl.engine.plain import forward
+from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import hook_point, weight_like
+from interp_icl.prompts.core import Prompts
+
+
+class _Projection:
+    """One layer's keys or values, and the terms that tuning has added."""
+
+    def __init__(self, model: Any, site: str, layer: int) -> None:
+        self.points = getattr(model.blocks[layer].attn, site).hook_in, hook_point(model, (site, layer))
+        self.inputs: list[Tensor] = []
+        self.steps: list[Tensor] = []
+
+    def hooks(self) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+        return dict(zip(self.points, (self._read, self._shift), strict=True))
+
+    def _read(self, x: Tensor) -> Tensor:
+        self.x = widen(x)
+        return x
+
+    def _shift(self, y: Tensor) -> Tensor:
+        if self.inputs:
+            y = y + (self.x @ torch.cat(self.inputs, 1).mT @ torch.cat(self.steps, 1)).view_as(y).to(y)
+        self.y = y if y.requires_grad or not torch.is_grad_enabled() else y.detach().requires_grad_()
+        return self.y
+
+
+def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_causal: bool) -> list[Tensor]:
+    """The gradient of each prompt's log-probability at each projection's output [prompt, token, width]."""
+    model, states = engine.model, []
+    scored, hooks = Scored(batch, weight_like(model).device), {}
+
+    def keep(state: Tensor) -> Tensor:
+        states.append(state[batch.prompts.scored])
+        return state
+
+    for layer in range(len(model.blocks)) if layer_causal else ():
+        hooks[hook_point(model, ("resid_pre", layer))] = Tensor.detach
+        hooks[hook_point(model, ("resid_post", layer))] = keep
+    with torch.enable_grad(), hooked(hooks):
+        outputs = forward(Editor(model, batch, engine.standing, [], None), None)
+        outputs = unembed(model, torch.stack(states), whole=True) if layer_causal else outputs
+        total = default_metric(batch.prompts).compute(outputs, scored).sum()
+        return [widen(g).flatten(2) for g in torch.autograd.grad(total, [own.y for own in projections])]
+
+
+def adapted(
+    engine: Engine,
+    prompts: Prompts,
+    rate: float,
+    metric: Metric,
+    reads: Reads | None = None,
+    sizes: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One step on each demonstration's label, in order; then the metric with no demonstrations [prompt, ...].
+
+    Also gives the norm of each step [prompt, step]. Given such ``sizes``, the steps have those norms and are
+    layer-causal: each block learns from its own output, read through the final norm and the unembedding.
+    """
+    model, shots = engine.model, int(prompts.shots.min())
+    if prompts.inputs.is_floating_point() or shots < 1 or prompts.shots.max() > shots:
+        raise ValueError("Fine-tuning takes text prompts that all have the same number of demonstrations.")
+    lessons, asked = [prompts.asking(index).zero_shot() for index in range(shots)], prompts.zero_shot()
+    longest = max([asked, *lessons], key=lambda own: int(own.lengths.sum()))
+    norms, parts = torch.zeros(len(prompts), shots), []
+    engine.note_plain("fine-tuning takes backward passes")
+    with engine.borrowed(asked, []) as advance, replaced(faster_forwards(engine.modules)):
+        for ids in engine.planner.plain(longest, len(model.blocks) * (2 + shots // 8), reads):
+            projections = [_Projection(model, site, i) for i in range(len(model.blocks)) for site in "kv"]
+            with hooked({point: hook for own in projections for point, hook in own.hooks().items()}):
+                for index, lesson in enumerate(lessons):
+                    slopes = _step(engine, Batch(lesson, ids), projections, sizes is not None)
+                    pairs = [(own.x.detach(), g) for own, g in zip(projections, slopes, strict=True)]
+                    size = (
+                        torch.stack([((x @ x.mT) * (g @ g.mT)).sum((1, 2)) for x, g in pairs]).sum(0).sqrt()
+                    )
+                    norms[ids, index] = rate * size.cpu().float() if sizes is None else sizes[ids, index]
+                    factor = (norms[ids, index].to(size) / size).where(size != 0, 0)[:, None, None]
+                    for own, (x, slope) in zip(projections, pairs, strict=True):
+                        own.inputs.append(x)
+                        own.steps.append(factor * slope)
+                    advance(len(ids) / shots)
+                editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
+                outputs = forward(editor, None)
+                editor.finish()
+            parts.append(
+                (ids, metric.compute(outputs, Scored(editor.batch, weight_like(model).device))[0].cpu())
+            )
+    order, values = (torch.cat(column) for column in zip(*parts, strict=True))
+    return values[order.argsort()], norms

@@ -1,0 +1,35 @@
+"""Ren and Liu's dual model of an attention head: a linear model that takes one step of gradient descent."""
+
+import torch
+from torch import Tensor
+
+_RATE = 0.5  # any rate gives the same step, since the loss divides by it
+
+
+def trained(features: Tensor, values: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights [..., feature, width] before and after one autograd step on the self-supervised loss.
+
+    Args:
+        features: Each key's, already over the softmax's denominator [..., key, feature].
+        values: [..., key, width]
+        shown: Which keys are demonstrations [..., key]. The others make up the initial weights.
+    """
+    initial = (features * ~shown[..., None]).mT @ values
+    with torch.enable_grad():
+        weights = initial.clone().requires_grad_()
+        loss = -(((features * shown[..., None]) @ weights) * values).sum() / _RATE
+        return initial, initial - _RATE * torch.autograd.grad(loss, weights)[0]
+
+
+def random_features(
+    query: Tensor, keys: Tensor, visible: Tensor, directions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Positive features of ``query`` [..., 1, width] and ``keys``, whose product estimates the softmax.
+
+    The keys' features are over the denominator. Factors that cancel there are taken out, so none overflows.
+    """
+    asked, logs = (z @ directions.mT - z.square().sum(-1, keepdim=True) / 2 for z in (query, keys))
+    logs = logs.masked_fill(~visible[..., None], -torch.inf)
+    largest = logs.amax(-2, keepdim=True)
+    own, features = (asked + largest).softmax(-1), (logs - largest).exp()
+    return own, features / (features @ own.mT).sum(-2, keepdim=True)

@@ -1,0 +1,263 @@
+"""An attention head as one step of gradient descent on a dual model (Ren and Liu)."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp_icl.checks import whole_number
+from interp_icl.engine.attending import Attending
+from interp_icl.engine.linearised import held_mlp
+from interp_icl.engine.metrics import widen
+from interp_icl.engine.placement import Reads
+from interp_icl.engine.sources import Recording, activations
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.learners import dual
+from interp_icl.methods.ablator import checked_heads
+from interp_icl.models.anatomy import uses_softmax
+from interp_icl.models.loading import untrained_like
+from interp_icl.models.writes import head_writes
+from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.results.base import Result
+from interp_icl.results.dual import DualModel, relative
+from interp_icl.results.heads import Head, head_name
+from interp_icl.results.lines import Lines
+from interp_icl.results.report import Report
+
+MAX_FEATURES = 100_000
+_POOL_TOKENS = 2048
+_DRAWS = 200
+
+
+def _watch(
+    engine: Engine, prompts: Prompts, layers: Sequence[int], measure: Callable[[Attending], Sequence[Tensor]]
+) -> dict[int, list[Tensor]]:
+    """For each layer, what ``measure`` gives [prompt, ...], and then the heads' outputs at the last token."""
+    if prompts.shots.min() < 1:
+        raise ValueError("A dual model is trained on the demonstrations, and some prompts have none.")
+    parts: dict[int, list[list[Tensor]]] = defaultdict(list)
+    z = Recording(prompts.token_at("last"))
+
+    def look(attending: Attending) -> None:
+        if attending.layer in layers:
+            parts[attending.layer].append(
+                [attending.layout.batch.ids, *(t.cpu() for t in measure(attending))]
+            )
+
+    engine.read(prompts, Reads([("z", layer) for layer in layers], z.wanted, z.store, attention=look))
+    joined = {layer: [torch.cat(column) for column in zip(*own, strict=True)] for layer, own in parts.items()}
+    return {
+        layer: [*(tensor[ids.argsort()] for tensor in rest), widen(z.tables["z", layer].cpu())]
+        for layer, (ids, *rest) in joined.items()
+    }
+
+
+def _step(attending: Attending, shots: int, features: int | None, seed: int) -> list[Tensor]:
+    """The trained prediction, kernel attention, the initial prediction and the updates."""
+    prompts, (keys, values) = attending.layout.prompts, attending.keys_and_values()
+    last, demos = prompts.last[:, None], prompts.demos[:, None].to(keys.device)
+    if features is None:  # in a basis whose first axis is the query's feature, only that axis is read
+        weights = attending.pattern(last, keys)
+        before, after = dual.trained(weights.mT, values, demos >= 0)
+    else:
+        generator, root = torch.Generator().manual_seed(seed), attending.scale**0.5
+        directions = torch.randn(features, keys.shape[3], generator=generator).to(keys.device, torch.float64)
+        inputs = attending.queries(last) * root, keys * root, values, attending.visible(last)[:, :, 0], demos
+        found = []
+        for query, own, held, visible, demo in zip(*inputs, strict=True):
+            asked, mapped = dual.random_features(query.double(), own.double(), visible, directions)
+            found.append(
+                [asked @ part for part in (mapped.mT, *dual.trained(mapped, held.double(), demo >= 0))]
+            )
+        weights, before, after = (torch.stack(column).to(values) for column in zip(*found, strict=True))
+    members = demos[:, :, None] == torch.arange(shots, device=keys.device)[:, None]
+    return [after[:, :, 0], (weights @ values)[:, :, 0], before[:, :, 0], (weights * members) @ values]
+
+
+def _layers(model: Any, layer: int | None) -> Sequence[int]:
+    depth = len(model.blocks)
+    return range(depth) if layer is None else [whole_number("layer", layer, 0, depth - 1)]
+
+
+def dual_model(
+    model: Any,
+    prompts: Prompts,
+    layer: int | None = None,
+    *,
+    features: int | None = None,
+    through_mlp: bool = False,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> DualModel:
+    """Train each head's dual model by one autograd step on the demonstrations, and predict at the last token.
+
+    Args:
+        layer: By default all layers, whose heads then follow each other along the head axis.
+        features: Use this many random features in place of the exact kernel.
+        through_mlp: Predict the layer's MLP output, with its gates held as they are at that token.
+    """
+    engine, prompts, layers = Engine(model, **options), prompts.under(scheme), _layers(model, layer)
+    if features is not None:
+        whole_number("features", features, 1, MAX_FEATURES)
+        if not uses_softmax(model):
+            raise ValueError("Random features approximate a softmax, and this model's attention has none.")
+    found = _watch(engine, prompts, layers, lambda own: _step(own, int(prompts.shots.max()), features, seed))
+    bare, site = prompts.zero_shot(), "mlp_out" if through_mlp else "z"
+    if through_mlp:
+        found = _through_mlps(engine, prompts, found)
+    alone = activations(engine, bare, [(site, i) for i in layers], bare.token_at("last"))
+    rows = [[*found[i], widen(own.cpu())] for i, own in zip(layers, alone, strict=True)]
+    width = max(row[0].shape[-1] for row in rows)
+    joined = [
+        torch.cat([F.pad(t, (0, width - t.shape[-1])) for t in own], 1) for own in zip(*rows, strict=True)
+    ]
+    names: Any = ("output", "kernel", "initial", "updates", "actual", "zero_shot")
+    heads = [(i, -1) for i in layers] if through_mlp else checked_heads(model, None)
+    return DualModel(
+        **dict(zip(names, joined, strict=True)),  # type: ignore[arg-type]
+        heads=[list(head) for head in heads if head[0] in layers],
+        settings={"features": features, "through_mlp": through_mlp, "seed": seed} | engine.describe(prompts),
+    )
+
+
+def _through_mlps(
+    engine: Engine, prompts: Prompts, found: dict[int, list[Tensor]]
+) -> dict[int, list[Tensor]]:
+    """The step is linear in the values, so mapping its parts is the same as training on mapped values."""
+    places = [(site, layer) for layer in found for site in ("resid_pre", "attn_out", "mlp_out")]
+    read = iter(activations(engine, prompts, places, prompts.token_at("last")))
+    mapped = {}
+    for layer, (output, kernel, initial, updates, z) in found.items():
+        state, actual = (next(read) + next(read))[:, 0], widen(next(read).cpu())
+        parts = torch.cat(
+            [torch.stack([output, kernel, initial], 1) - z[:, None], updates.transpose(1, 2)], 1
+        )
+        writes = head_writes(engine.model, layer, z.to(state), parts.to(state.device)).sum(2)
+        own = held_mlp(engine.model, layer, state, writes).cpu()[:, None]
+        mapped[layer] = [*own[:, :, 1:4].unbind(2), own[:, :, 4:] - own[:, :, :1], actual]
+    return mapped
+
+
+def dual_features(
+    model: Any,
+    prompts: Prompts,
+    layer: int,
+    counts: Sequence[int] = (16, 64, 256, 1024, 4096),
+    *,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Lines:
+    """The two errors of random features against their number, each as a mean over heads."""
+    engine, counts = Engine(model, **options), sorted(counts)
+    whole_number("The number of counts", len(counts), 1)
+    found = [dual_model(model, prompts, layer, features=count, seed=seed, **options) for count in counts]
+
+    def even(attending: Attending) -> list[Tensor]:
+        values = attending.keys_and_values()[1]
+        visible = attending.visible(attending.layout.prompts.last[:, None]).to(values)
+        return [(visible @ values / visible.sum(3, keepdim=True))[:, :, 0]]
+
+    mean, z = _watch(engine, prompts, [layer], even)[layer]
+    lines = {
+        "dual against kernel attention": [relative(own.output - own.kernel, own.kernel) for own in found],
+        "kernel attention against softmax": [relative(own.kernel - z, z) for own in found],
+        "even attention against softmax": [relative(mean - z, z)] * len(found),
+    }
+    return Lines.of(
+        {name: torch.stack(errors).mean(2) for name, errors in lines.items()},
+        counts,
+        labels=["random features", "relative error"],
+        heading=f"Random features in layer {layer}",
+        explanation="The first error is rounding: that is an identity. The second is the approximation, and "
+        "is of no use unless it is below that of even attention. It is conditional on one draw of features.",
+        settings=found[0].settings,
+    )
+
+
+def stacked_dual(model: Any, prompts: Prompts, **options: Unpack[RunOptions]) -> Lines:
+    """Put a dual model in place of every head at every token, each layer fed by the one before."""
+    engine, last = Engine(model, **options), prompts.token_at("last")
+    places = [("resid_post", layer) for layer in _layers(model, None)]
+    true, lines = widen(torch.cat(activations(engine, prompts, places, last), 1).cpu()), {}
+    for name, steps in {"after one step": 1, "with no step": 0}.items():
+
+        def predict(attending: Attending, steps: int = steps) -> Tensor:
+            own, (keys, values) = attending.layout.prompts, attending.keys_and_values()
+            weights = attending.pattern(torch.arange(keys.shape[2]).expand_as(own.roles), keys)
+            return dual.trained(weights.mT, values, own.demos[:, None].to(keys.device) >= 0)[steps]
+
+        states = Recording(last)
+        engine.read(prompts, Reads(places, last, states.store, attention=predict))
+        lines[name] = relative(torch.cat([states.tables[place] for place in places], 1).cpu() - true, true).T
+    return Lines.of(
+        lines,
+        range(len(places)),
+        labels=["after layer", "relative error"],
+        heading="Dual models in place of all heads",
+        explanation="The last token's state, against the model's own. That rounding errors do not build up "
+        "is an identity. Each layer and token has its own dual model: this is not descent on one objective.",
+        settings=engine.describe(prompts),
+    )
+
+
+def dual_bound(
+    model: Any, prompts: Prompts, head: Head, *, seed: int = 0, **options: Unpack[RunOptions]
+) -> Lines:
+    """The dual loss's generalisation gap and its bound, for samples of the prompts' demonstrations."""
+    engine, [(layer, unit)] = Engine(model, **options), checked_heads(model, [head])
+    prompts = prompts[: max(1, int(((prompts.demos >= 0).sum(1).cumsum(0) <= _POOL_TOKENS).sum()))]
+    shown, shots, softmax = prompts.demos >= 0, int(prompts.shots.max()), uses_softmax(model)
+
+    def collect(attending: Attending) -> list[Tensor]:
+        keys, values = (part[:, unit].double() for part in attending.keys_and_values())
+        return [
+            F.pad(t, (0, 0, 0, shown.shape[1] - t.shape[1])) for t in (keys * attending.scale**0.5, values)
+        ]
+
+    keys, values = (part[shown] for part in _watch(engine, prompts, [layer], collect)[layer][:2])
+    kernel = keys @ keys.T
+    kernel = (kernel - kernel.max()).exp() if softmax else kernel
+    owner = (torch.arange(len(prompts))[:, None] * shots + prompts.demos)[shown].unique(return_inverse=True)[
+        1
+    ]
+    means = F.normalize(F.one_hot(owner).double(), 1, dim=0)
+    unit_size = values.square().sum(1).max() * (kernel.diagonal() @ means).mean()
+    gram, pool = means.T @ (kernel * (values @ values.T)) @ means / unit_size, means.shape[1]
+    counts, generator, columns = (1, 4, 16, 64, 256, 1024), torch.Generator().manual_seed(seed), []
+    for count in counts:
+        picks = torch.randint(pool, (_DRAWS, count), generator=generator)
+        sample = gram.new_zeros(_DRAWS, pool).scatter_add_(1, picks, gram.new_ones(picks.shape)) / count
+        size, overlap = ((sample @ gram) * sample).sum(1), sample @ gram.mean(1)
+        gap = (size - 2 * overlap + gram.mean()).clamp(min=0).sqrt()
+        excess = gram.mean().sqrt() - (overlap / size.sqrt()).nan_to_num()
+        columns.append(torch.stack([torch.full_like(gap, count**-0.5), gap, excess.clamp(min=0)]))
+    return Lines.of(
+        dict(zip(("bound on the mean gap", "gap", "excess risk"), torch.stack(columns, 1), strict=True)),
+        counts,
+        labels=["demonstrations", "dual loss"],
+        heading=f"Generalisation of the dual model of {head_name((layer, unit))}",
+        explanation=f"Each of {_DRAWS} samples is drawn with replacement from {pool} demonstrations. Losses "
+        "are in units of the bound for one. The bound is a theorem, and says nothing about task accuracy.",
+        log=True,
+        settings={"over": f"{_DRAWS} samples", "seed": seed} | engine.describe(prompts),
+    )
+
+
+def study_dual(
+    model: Any, prompts: Prompts, layer: int | None = None, seed: int = 0, **options: Unpack[RunOptions]
+) -> Report:
+    """The dual model of ``layer``, or of all, with its controls. ``interp-icl dual`` is this."""
+    middle, few = len(model.blocks) // 2 if layer is None else layer, prompts[:8]
+    results: dict[str, Result] = {
+        "dual": dual_model(model, prompts, layer, **options),
+        "untrained": dual_model(untrained_like(model, seed), prompts, layer, **options),
+        "stacked": stacked_dual(model, few, **options),
+        "bound": dual_bound(model, prompts, (middle, 0), seed=seed, **options),
+    }
+    if uses_softmax(model):
+        results["features"] = dual_features(model, few, middle, seed=seed, **options)
+    return Report(f"Dual models: {model.cfg.model_name}", results, "dual")

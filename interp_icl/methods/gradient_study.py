@@ -1,0 +1,36 @@
+"""The comparison with gradient descent that suits a model, as one report."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+from interp_icl.engine.sweep import RunOptions
+from interp_icl.methods.descent import compare_algorithms, match_layers
+from interp_icl.methods.sparsity import weight_sparsity
+from interp_icl.methods.tuning_comparison import compare_fine_tuning
+from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.vectors import RegressionPrompts
+from interp_icl.results.base import Result
+from interp_icl.results.report import Report
+
+
+def study_gradients(
+    model: Any, prompts: Prompts, *, rate: float | None = None, seed: int = 0, **options: Unpack[RunOptions]
+) -> Report:
+    """Explicit algorithms for a regressor, or fine-tuning at ``rate`` for a language model.
+
+    ``interp-icl gradients`` is this.
+    """
+    if not isinstance(prompts, RegressionPrompts):
+        report = compare_fine_tuning(model, prompts, rate=rate, seed=seed, **options)
+        return replace(report, results=report.results | {"sparsity": weight_sparsity(model)})
+    if rate is not None:
+        raise ValueError("rate is for language models. A regressor's algorithms are tuned on other tasks.")
+    results: dict[str, Result] = {
+        "algorithms": compare_algorithms(model, prompts, seed=seed, **options),
+        "layers": match_layers(model, prompts, seed=seed, **options),
+    }
+    if (task := prompts.origin.task) is not None and task.inputs == "isotropic":
+        skewed = task.shifted(inputs="anisotropic").prompts(model, len(prompts), prompts.origin.shots, seed)
+        found = compare_algorithms(model, skewed, seed=seed, **options)
+        results["anisotropic"] = replace(found, heading=f"{found.heading}, shifted to anisotropic inputs")
+    return Report(f"{model.cfg.model_name} against explicit descent", results, "algorithms")

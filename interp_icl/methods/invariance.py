@@ -1,0 +1,199 @@
+"""Does the order of the demonstrations matter?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from interp_icl.checks import whole_number
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.metrics import EACH_CHANGE, EACH_OUTPUT, metric_name
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.models.anatomy import describe_model, weight_like
+from interp_icl.progress import progress_bar
+from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.prompts.schemes import MASKS
+from interp_icl.results.base import Result
+from interp_icl.results.lines import Lines
+from interp_icl.results.report import Report
+from interp_icl.results.scores import Comparison
+
+CHANGE = "largest output change"
+_ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_AT_ONCE = 32
+_CHECKED_PROMPTS, _CHECKED_SHOTS = 4, 4
+
+
+def _versions(model: Any, prompts: Prompts, schemes: Sequence[Scheme] | Scheme | None) -> dict[str, Prompts]:
+    """The same tokens under each scheme."""
+    if prompts.shots.min() < 2 or prompts.shots.max() > prompts.shots.min():
+        raise ValueError("Every prompt needs the same number of demonstrations, and at least 2.")
+    if schemes is None:
+        own = prompts.schemes or "training" in describe_model(model)
+        chosen: Sequence[Scheme | None] = [None] if own else MASKS
+    else:
+        chosen = schemes if isinstance(schemes, Sequence) and not isinstance(schemes, str) else [schemes]
+    whole_number("The number of schemes", len(chosen), 1)
+    versions = [prompts.place_free().under(scheme) for scheme in chosen]
+    return {own.settings.get("scheme", "causal"): own for own in versions}
+
+
+def _orders(engine: Engine, prompts: Prompts, orders: int, seed: int) -> tuple[dict[str, Tensor], Tensor]:
+    """Each measure [prompt], and the score in each order [order, prompt]."""
+    numbers, counts = prompts.targets.is_floating_point(), prompts.scored.sum(1, keepdim=True)
+    valid = torch.arange(prompts.most_scored) < counts
+    targets = prompts.targets.new_zeros(valid.shape).masked_scatter_(valid, prompts.targets[prompts.scored])
+
+    def score(outputs: Tensor) -> Tensor:
+        if numbers:
+            return (outputs[..., 0] - targets).square().sum(1) / counts[:, 0]
+        return ((outputs.argmax(2) == targets) | ~valid).all(1).to(outputs)
+
+    def outputs_of(own: Prompts) -> Tensor:
+        found = engine.score(own, [], EACH_OUTPUT)[0]
+        return found if numbers else found.log_softmax(2)
+
+    first = outputs_of(prompts)
+    total, scores, changes, flips = first.clone() if numbers else first.exp(), [score(first)], [], []
+    for index in range(1, orders):
+        outputs = outputs_of(prompts.reordered(seed + index))
+        total += outputs if numbers else outputs.exp()
+        scores.append(score(outputs))
+        changes.append((outputs - first).abs().amax((1, 2)))
+        flips.append((outputs.argmax(2) != first.argmax(2)).any(1).to(outputs))
+    name, each = "squared_error" if numbers else "accuracy", torch.stack(scores)
+    measures = {} if numbers else {"flip rate": torch.stack(flips).mean(0)}
+    measures |= {CHANGE: torch.stack(changes).amax(0), name: each.mean(0), f"spread of {name}": each.std(0)}
+    return measures | {f"{name}, averaged over orders": score(total / orders)}, each
+
+
+def order_sensitivity(
+    model: Any,
+    prompts: Prompts,
+    schemes: Sequence[Scheme] | Scheme | None = None,
+    *,
+    orders: int = 6,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Comparison:
+    """How the output changes over ``orders`` orders of the demonstrations, the given one first.
+
+    Args:
+        schemes: By default the prompts' own or a trained run's own, else causal, prefix, bag and invicl.
+    """
+    engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
+    versions, columns, ranges = _versions(model, prompts, schemes), [], []
+    with progress_bar(len(versions) * len(prompts), engine.options.progress) as bar:
+        for name, own in versions.items():
+            parts = []
+            for ids in torch.arange(len(own)).split(_AT_ONCE):
+                parts.append(_orders(engine.quiet(), own[ids], orders, seed))
+                bar.update(len(ids))
+            columns.append(torch.cat([torch.stack(list(measures.values())) for measures, _ in parts], 1))
+            means = torch.cat([each for _, each in parts], 1).mean(1)
+            ranges.append(f"{means.min():.3g} to {means.max():.3g} under {name}")
+    return Comparison(
+        values=torch.stack(columns, 1),
+        measures=list(parts[0][0]),
+        conditions=list(versions),
+        heading="Does the order of the demonstrations matter?",
+        explanation="A flip is another most likely token anywhere in the answer. Changes are in any token's "
+        "log-probability, or in the prediction. A spread is one prompt's standard deviation over orders. "
+        f"Averaging over the {orders} orders is the training-free baseline. The mean score of an order runs "
+        f"from {'; '.join(ranges)}.",
+        settings={"orders": orders, "seed": seed} | engine.describe(prompts),
+    )
+
+
+def _label_edits(prompts: Prompts, factor: float) -> list[list[Edit]]:
+    labels, shots = prompts.select("labels"), int(prompts.shots.min())
+    return [
+        [Edit("resid_pre", 0, None, labels & (prompts.demos == i), "scale", factor)] for i in range(shots)
+    ]
+
+
+def scheme_properties(
+    model: Any,
+    prompts: Prompts,
+    schemes: Sequence[Scheme] | Scheme | None = None,
+    *,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Comparison:
+    """Measure invariance, label leakage and interdependence, with ordinary forward passes.
+
+    Each label's embedding is negated in turn, to see which demonstrations' predictions change at all.
+    """
+    plain: Any = options | {"fast": False}
+    engine, columns, verdicts = Engine(model, **plain), [], []
+    versions = _versions(model, prompts, schemes)
+    for name, own in versions.items():
+        order, outputs = _orders(engine, own, 4, seed)[0][CHANGE], engine.score(own, [], EACH_OUTPUT)
+        size = (outputs if outputs.shape[-1] == 1 else outputs.log_softmax(-1)).abs().max()
+        noise = float(_ROUNDING[weight_like(model).dtype] * size)
+        moved = engine.score(replace(own, scored=own.predicting()), _label_edits(own, -1), EACH_CHANGE)[1:]
+        itself, shots = moved.diagonal(dim1=0, dim2=2), len(moved)
+        share = ((moved > 0).sum((0, 2)) - (itself > 0).sum(1)) / (shots * (shots - 1))
+        columns.append(torch.stack([order, itself.amax(1), share.to(order)]))
+        holds = {
+            "invariant": order.max() < noise,
+            "free of leaks": not itself.any(),
+            "interdependent": share.min() == 1,
+        }
+        verdicts.append(
+            f"{name} is {', '.join(word if true else f'not {word}' for word, true in holds.items())}."
+        )
+    return Comparison(
+        values=torch.stack(columns, 1),
+        measures=[CHANGE, "a label's effect on its own prediction", "share of pairs that interact"],
+        conditions=list(versions),
+        heading="Invariance, leakage and interdependence",
+        explanation=f"{' '.join(verdicts)} Changes under about {noise:.0e} count as rounding. These follow "
+        "from the mask and the positions, for any weights. Some leaks take three layers to appear, and a "
+        "token that holds both x and y always leaks.",
+        settings={"seed": seed} | engine.describe(prompts),
+    )
+
+
+def position_effects(
+    model: Any,
+    prompts: Prompts,
+    schemes: Sequence[Scheme] | Scheme | None = None,
+    **options: Unpack[RunOptions],
+) -> Lines:
+    """The change in the default metric from blanking the label at each place in the prompt."""
+    engine, lines = Engine(model, **options), {}
+    for name, own in _versions(model, prompts, schemes).items():
+        rows = engine.sweep(own, _label_edits(own, 0), None)
+        lines[name] = rows[1:] - rows[0]
+    return Lines.of(
+        lines,
+        range(1, len(rows)),
+        labels=["place of the demonstration", f"change in {metric_name(None, prompts)}"],
+        heading="The effect of a demonstration's place",
+        explanation="One label's embedding is set to zero. If demonstrations are drawn at random for each "
+        "prompt, an invariant scheme gives a flat line, up to sampling noise.",
+        settings=engine.describe(prompts),
+    )
+
+
+def study_invariance(
+    model: Any,
+    prompts: Prompts,
+    schemes: Sequence[Scheme] | Scheme | None = None,
+    *,
+    orders: int = 6,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Order sensitivity, the three properties and the effect of place. ``interp-icl invariance`` is this."""
+    few = prompts[:_CHECKED_PROMPTS].first(min(_CHECKED_SHOTS, int(prompts.shots.min())))
+    properties = scheme_properties(model, few, schemes, seed=seed, **options)  # refuses a model early
+    results: dict[str, Result] = {
+        "orders": order_sensitivity(model, prompts, schemes, orders=orders, seed=seed, **options),
+        "properties": properties,
+        "places": position_effects(model, prompts, schemes, **options),
+    }
+    return Report(f"Order invariance: {model.cfg.model_name}", results, "orders")

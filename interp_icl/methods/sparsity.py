@@ -1,0 +1,33 @@
+"""Are attention weights as sparse as the gradient-descent construction needs?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from interp_icl.checks import positive
+from interp_icl.models.anatomy import check_model, describe_model
+from interp_icl.results.lines import Lines
+
+
+@torch.no_grad()
+def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)) -> Lines:
+    """The share of entries below each threshold in size. The last axis of the result is the layer."""
+    check_model(model)
+    limits, lines = sorted(positive("Each threshold", value) for value in thresholds), {}
+    for name in ("W_Q", "W_K", "W_V"):
+        shares, normal = [], []
+        for block in model.blocks:
+            sizes = getattr(block.attn, name).float().abs()
+            shares.append(torch.stack([(sizes < limit).float().mean() for limit in limits]).cpu())
+            normal.append((torch.tensor(limits) / (2 * sizes.square().mean().cpu()).sqrt()).erf())
+        lines |= {name: torch.stack(shares, 1), f"normal, of {name}'s size": torch.stack(normal, 1)}
+    return Lines.of(
+        lines,
+        limits,
+        labels=["threshold", "share of entries below it"],
+        heading="Weight sparsity",
+        explanation="Von Oswald's construction is almost all zeros. Sparsity depends on the basis, though: a "
+        "rotated construction is dense, and computes the same.",
+        settings={"model": describe_model(model), "over": f"{len(model.blocks)} layers"},
+    )

@@ -1,0 +1,246 @@
+"""Does in-context learning change a language model as fine-tuning on the same demonstrations does?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp_icl.checks import positive, whole_number
+from interp_icl.engine.adaptation import adapted
+from interp_icl.engine.metrics import ANSWER_AND_PROBABILITIES, default_metric, widen
+from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.ablation import split_queries
+from interp_icl.models.anatomy import Place, is_live
+from interp_icl.models.loading import untrained_like
+from interp_icl.progress import progress_bar
+from interp_icl.prompts.core import Prompts, Role
+from interp_icl.results.base import Result
+from interp_icl.results.report import Report
+from interp_icl.results.scores import Comparison, Scores
+from interp_icl.results.statistics import ratio_terms
+
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+MEASURES = (
+    "SimAOU, original",
+    "SimAOU, corrected",
+    "SimAM, original",
+    "SimAM, corrected",
+    "top-10 overlap",
+    "overlap cosine",
+)
+_TUNING_PROMPTS = 16
+_AT_ONCE = 64
+_TOP = 10
+_ROUNDING = 1e-5
+_ZERO, _CONTEXT, _TUNED = "zero-shot", "in context", "fine-tuning"
+
+
+@dataclass
+class _Run:
+    """At the last token. ``scores`` are before the softmax, on the query's own tokens, the last first."""
+
+    right: Tensor
+    probabilities: Tensor
+    outputs: Tensor  # [prompt, layer, width]
+    scores: Tensor  # [prompt, layer, head, token]
+    norms: Tensor | None
+
+
+def fine_tuned(model: Any, prompts: Prompts, rate: float, **options: Unpack[RunOptions]) -> Scores:
+    """Each answer's log-probability with no demonstrations, after SGD on that prompt's demonstrations.
+
+    The key and value matrices take one step on each demonstration's label. No weight of the model changes.
+    """
+    engine = Engine(model, **options)
+    values = _finite(adapted(engine, prompts, positive("rate", rate), default_metric(prompts))[0], rate)
+    return Scores(values=values, settings={"metric": "logprob", "rate": rate} | engine.describe(prompts))
+
+
+def _finite(values: Tensor, rate: float) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(f"Fine-tuning diverged at the rate {rate:g}. Give a lower one.")
+    return values
+
+
+def _run(
+    engine: Engine, prompts: Prompts, span: Tensor, rate: float | None = None, sizes: Tensor | None = None
+) -> _Run:
+    """In context or, given a rate, fine-tuned. ``span`` is how many tokens each query has."""
+    layers, back, parts = range(len(engine.model.blocks)), torch.arange(int(span.max())), []
+
+    def receive(batch: Batch, found: dict[Place, Tensor]) -> None:
+        outputs, scores = (widen(torch.stack([found[s, i] for i in layers], 1).cpu()) for s in sites)
+        keys = (batch.prompts.last[:, None] - back).clamp(min=0)[:, None, None]
+        scores = scores.gather(3, keys.expand(*scores.shape[:3], -1))
+        inside = (back < span[batch.ids, None])[:, None, None] & (scores > -1e4)  # and inside any window
+        parts.append((batch.ids, outputs[:, :, 0], scores.where(inside, 0)))
+
+    sites = "attn_out", "scores"
+    reads, norms = Reads([(site, i) for site in sites for i in layers], "last", receive), None
+    if rate is None:
+        values = engine.run_once(prompts, [], ANSWER_AND_PROBABILITIES, reads)[0]
+    else:
+        values, norms = adapted(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
+        _finite(values, rate)
+    ids, outputs, scores = (torch.cat(column) for column in zip(*parts, strict=True))
+    return _Run(values[:, 0], values[:, 1:], outputs[ids.argsort()], scores[ids.argsort()], norms)
+
+
+def _cosine(first: Tensor, second: Tensor, origin: Tensor) -> Tensor:
+    """Of two changes from ``origin``, as a mean over layers and heads. One that is only rounding has none."""
+    changes, floor = (first - origin, second - origin), _ROUNDING * origin.norm(dim=-1)
+    real = (changes[0].norm(dim=-1) > floor) & (changes[1].norm(dim=-1) > floor)
+    return F.cosine_similarity(changes[0], changes[1], -1, 1e-30).where(real, torch.nan).flatten(1).nanmean(1)
+
+
+def _similarities(zero: _Run, first: _Run, second: _Run) -> Tensor:
+    """``MEASURES``, then whether both runs fix a zero-shot error, and whether the second does."""
+    units = [F.normalize(run.outputs, dim=-1) for run in (zero, first, second)]
+    tops = [run.probabilities.topk(min(_TOP, run.probabilities.shape[1])).indices for run in (first, second)]
+    common = (tops[0][:, :, None] == tops[1][:, None]).any(2)
+    chances = [run.probabilities.gather(1, tops[0]) * common for run in (first, second)]
+    missing = (common.shape[1] - common.sum(1)).clamp(min=1)
+    fixed = (1 - zero.right) * second.right
+    rows = [
+        _cosine(units[1], units[2], units[0]),
+        _cosine(first.outputs, second.outputs, zero.outputs),
+        _cosine(first.scores, second.scores, 0 * zero.scores),
+        _cosine(first.scores, second.scores, zero.scores),
+        common.to(fixed).mean(1),
+        F.cosine_similarity(chances[0], chances[1], eps=1e-30) / missing.sqrt(),
+    ]
+    return torch.stack([*rows, fixed * first.right, fixed])
+
+
+def _chunk(
+    engine: Engine, blank: Engine, prompts: Prompts, rate: float, orders: int, seed: int
+) -> list[dict[str, Any]]:
+    """Similarities by comparison, accuracy by run, and order sensitivity by method."""
+    bare, others = prompts.zero_shot(), [prompts.reordered(seed + index) for index in range(1, orders)]
+    asked = [own.select("query") & (own.roles != Role.ANSWER) for own in (bare, prompts)]
+    span = torch.minimum(asked[0].sum(1), asked[1].sum(1))
+    zero, context, tuned = (
+        _run(engine, bare, span),
+        _run(engine, prompts, span),
+        _run(engine, prompts, span, rate),
+    )
+    runs = {
+        _ZERO: zero,
+        _CONTEXT: context,
+        _TUNED: tuned,
+        "layer-causal fine-tuning": _run(engine, prompts, span, rate, tuned.norms),
+        "shuffled labels": _run(engine, prompts.shuffled(seed), span),
+        "random labels": _run(engine, prompts.random_labels(seed), span),
+    }
+    again = {_CONTEXT: [_run(engine, own, span) for own in others]}
+    again[_TUNED] = [_run(engine, own, span, rate) for own in others]
+    triples = {
+        _TUNED: (zero, context, tuned),
+        "layer-causal fine-tuning": (zero, context, runs["layer-causal fine-tuning"]),
+        "control: shuffled labels in context": (zero, runs["shuffled labels"], tuned),
+        "control: random labels in context": (zero, runs["random labels"], tuned),
+        "control: untrained model": (
+            _run(blank, bare, span),
+            _run(blank, prompts, span),
+            _run(blank, prompts, span, rate),
+        ),
+        "reference: another order in context": (zero, context, again[_CONTEXT][0]),
+    }
+    spreads = {
+        name: torch.stack([run.probabilities for run in (runs[name], *own)]).std(0).sum(1)
+        for name, own in again.items()
+    }
+    found = {name: _similarities(*triple) for name, triple in triples.items()}
+    return [found, {name: run.right for name, run in runs.items()}, spreads]
+
+
+def compare_fine_tuning(
+    model: Any,
+    prompts: Prompts,
+    *,
+    rate: float | None = None,
+    orders: int = 5,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Compare each prompt with ``fine_tuned`` on its demonstrations, by the published metrics.
+
+    Args:
+        rate: By default it is chosen on up to 16 prompts, and the others are reported.
+        orders: How many orders of the demonstrations the order sensitivity takes.
+    """
+    engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
+    if not is_live(model, ("scores", 0)):
+        raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
+    prompts.shuffled(seed)  # refuses too few demonstrations before any work
+    if rate is None:
+        tuning = prompts[split_queries(prompts, seed)[0][:_TUNING_PROMPTS]]
+        tried = [adapted(engine.quiet(), tuning, own, default_metric(tuning))[0].mean() for own in RATES]
+        rate = RATES[int(torch.stack(tried).nan_to_num(-torch.inf).argmax())]
+        prompts = prompts[~torch.isin(prompts.queries, tuning.queries)]
+    rate, blank, chunks = positive("rate", rate), Engine(untrained_like(model, seed), **options).quiet(), []
+    with progress_bar(len(prompts), engine.options.progress) as bar:
+        for ids in torch.arange(len(prompts)).split(_AT_ONCE):
+            chunks.append(_chunk(engine.quiet(), blank, prompts[ids], rate, orders, seed))
+            bar.update(len(ids))
+    found, right, spreads = (
+        {name: torch.cat([part[name] for part in parts], -1) for name in parts[0]}
+        for parts in zip(*chunks, strict=True)
+    )
+    settings = {"rate": rate, "orders": orders, "seed": seed} | engine.describe(prompts)
+    results = _results(found, right, spreads, settings)
+    return Report(f"In-context learning against fine-tuning: {model.cfg.model_name}", results, "similarity")
+
+
+def _results(
+    found: dict[str, Tensor], right: dict[str, Tensor], spreads: dict[str, Tensor], settings: dict[str, Any]
+) -> dict[str, Result]:
+    def comparison(rows: dict[str, Tensor], measures: Sequence[str], heading: str, text: str) -> Comparison:
+        values = torch.stack([row.view(len(measures), -1).double() for row in rows.values()], 1)
+        return Comparison(
+            values=values,
+            measures=list(measures),
+            conditions=list(rows),
+            heading=heading,
+            explanation=text,
+            settings=settings,
+        )
+
+    wrong = 1 - right[_ZERO]
+    recall = {name: ratio_terms(own[-2], own[-1]) for name, own in found.items()}
+    recall["baseline: in context, where zero-shot is wrong"] = ratio_terms(wrong * right[_CONTEXT], wrong)
+    counts = ", ".join(str(int(own[-1].sum())) for own in found.values())
+    return {
+        "accuracy": comparison(
+            right,
+            ["accuracy"],
+            "Does either way learn the task?",
+            f"Keys and values take one step of SGD on each label, at the rate {settings['rate']:g}. "
+            "Layer-causal steps are scaled to the same norms.",
+        ),
+        "similarity": comparison(
+            {name: own[:-2] for name, own in found.items()},
+            MEASURES,
+            "How like fine-tuning is in-context learning?",
+            "SimAOU compares attention outputs and SimAM attention scores, at the last token. All subtract "
+            "or share the zero-shot run, so they are above zero by construction: read them against the "
+            "controls.",
+        ),
+        "recall": comparison(
+            recall,
+            ["Rec2FTP"],
+            "Does in-context learning fix what fine-tuning fixes?",
+            "Of the zero-shot errors that fine-tuning fixes, the share fixed in context too. The rows rest "
+            f"on {counts} such prompts, and are empty for none. It is high whenever the baseline is.",
+        ),
+        "order": comparison(
+            spreads,
+            ["order sensitivity"],
+            "Does the order of the demonstrations matter alike?",
+            f"Each token's standard deviation of probability over {settings['orders']} orders, summed.",
+        ),
+    }

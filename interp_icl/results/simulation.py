@@ -1,0 +1,68 @@
+"""Gradient descent as a constructed transformer ran it, beside autograd."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.results.base import Result
+from interp_icl.results.statistics import frame_of
+from interp_icl.views import figures
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Simulation(Result):
+    """The network's weights, flattened, at the start and after each step.
+
+    Attributes:
+        reference: The same from autograd.
+        predictions: The trained network's outputs for the queries, as the transformer computed them.
+    """
+
+    axes: ClassVar = dict.fromkeys(("trajectory", "reference"), ("step", "weight")) | {
+        "predictions": ("query", "output")
+    }
+    trajectory: Tensor
+    reference: Tensor
+    predictions: Tensor
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The updated matrices."""
+        shapes = [(b, a) for a, b in pairwise(self.settings["widths"])]
+        parts = self.trajectory[-1].split([a * b for a, b in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    @property
+    def errors(self) -> Tensor:
+        """The largest distance of a weight from autograd's, after each step."""
+        return (self.trajectory - self.reference).abs().amax(1)[1:]
+
+    def title(self) -> str:
+        shape = "-".join(map(str, self.settings["widths"]))
+        return f"A transformer's gradient descent on a {shape} {self.settings['activation']} network"
+
+    def notes(self) -> list[str]:
+        return [
+            "'error' is the largest distance of a weight from autograd's, and 'moved' is what doing nothing "
+            f"would score. The activation is approximated to {self.settings['approximation']:.1e}. This "
+            "tests a construction: it shows what a transformer can do, not what a trained one does."
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        moved = (self.reference - self.reference[0]).abs().amax(1)[1:]
+        return frame_of({"step": torch.arange(len(moved)) + 1, "error": self.errors, "moved": moved})
+
+    def shown(self) -> pd.DataFrame:
+        return self.to_frame().iloc[torch.linspace(0, len(self.errors) - 1, 6).long().unique().tolist()]
+
+    def plot(self) -> figures.Picture:
+        frame = self.to_frame()
+        lines = {name: frame[[name] * 3].to_numpy() for name in ("error", "moved")}
+        limits = max(frame["error"].min(), 1e-17) / 10, max(frame["moved"].max(), 1e-16) * 10
+        return figures.curves(
+            frame["step"].to_numpy(), lines, "step", "largest in a weight", log_range=limits
+        )

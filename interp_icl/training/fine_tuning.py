@@ -1,0 +1,112 @@
+"""Fine-tune a pretrained model on many tasks under a scheme, as in MetaICL."""
+
+import json
+import random
+from dataclasses import asdict, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from interp_icl.engine.borrowing import faster_forwards, replaced
+from interp_icl.engine.plain import scored_logits
+from interp_icl.engine.selfcheck import require_masks
+from interp_icl.models.loading import decoder_config
+from interp_icl.models.tunable import Tunable
+from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.schemes import named_scheme
+from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
+from interp_icl.prompts.text import Item, text_prompts
+from interp_icl.settings import settings_class
+from interp_icl.tasks.text import TextTask, draw_items
+from interp_icl.training.config import OptimizerConfig, Schedule
+
+_VALIDATION_PROMPTS = 32
+_VALIDATION_SHARE = 10  # one pair in this many
+
+
+def _pairs_by_name(tasks: Any) -> Any:
+    if not isinstance(tasks, list | tuple):
+        return tasks
+    found = [own if isinstance(own, TextTask) else TextTask.named(str(own)) for own in tasks]
+    if len({own.name for own in found}) < len(found):
+        raise ValueError("two tasks have the same name")
+    return {own.name: own.pairs for own in found}
+
+
+@settings_class
+class FineTuneConfig(Schedule):
+    """A fine-tuning run's settings. The loss is on the answer only.
+
+    Attributes:
+        base: A Hugging Face id or a model folder.
+        tasks: A list of ``TextTask``, pair files or built-in names. The run stores their pairs.
+        lora: The rank of adapters on every linear layer; 0 tunes all weights.
+    """
+
+    base: str = ""
+    tasks: Annotated[dict[str, tuple[tuple[str, str], ...]], BeforeValidator(_pairs_by_name)] = field(
+        default_factory=dict
+    )
+    scheme: str = "causal"
+    lora: NonNegativeInt = 0
+    template: str = DEFAULT_TEMPLATE
+    revision: str | None = None
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("adamw", 1e-4, warmup=10))
+    steps: PositiveInt = 500
+    batch_size: PositiveInt = 8
+    shots: PositiveInt = 8
+
+    def __post_init__(self) -> None:
+        named_scheme(self.scheme), Format(self.template)
+        if not self.base or not self.tasks:
+            raise ValueError("Fine-tuning needs base, the pretrained model, and a list of tasks.")
+        if (folder := Path(self.base).expanduser()).is_dir():  # so that the run opens from anywhere
+            object.__setattr__(self, "base", str(folder.resolve()))
+        for name, pairs in self.tasks.items():
+            if len(set(TextTask(pairs).pairs)) < 2 * self.shots + 2:
+                raise ValueError(f"Too few pairs: {name!r} needs at least {2 * self.shots + 2}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(asdict(self))))
+
+
+class LanguageObjective:
+    """A batch depends on the config and the step alone. Validation asks pairs that are never trained on."""
+
+    def __init__(self, config: FineTuneConfig, device: torch.device) -> None:
+        decoder_config(config.base, config.revision)
+        self.config, self.model = config, Tunable(config.base, config.revision, config.lora, config.seed)
+        self.network = self.model.original_model.to(device)
+        self.frozen = [m for m in self.network.modules() if not any(w.requires_grad for w in m.parameters())]
+        rng, self.pairs, held = random.Random(config.seed), [], []
+        for pairs in config.tasks.values():
+            order = rng.sample(list(dict.fromkeys(pairs)), len(set(pairs)))
+            held.append(order[: max(1, len(order) // _VALIDATION_SHARE)])
+            self.pairs.append(order[len(held[-1]) :])
+        sources = [(held[i % len(held)], self.pairs[i % len(held)]) for i in range(_VALIDATION_PROMPTS)]
+        items = [draw_items(*own, 1, config.shots, rng)[0] for own in sources]
+        size = config.batch_size
+        self.validation = [self._prompts(items[start : start + size]) for start in range(0, len(items), size)]
+        require_masks(self.model, self.validation[0])
+
+    def _prompts(self, items: list[Item]) -> Prompts:
+        return text_prompts(self.model, items, template=self.config.template).under(self.config.scheme)
+
+    def batch(self, step: int) -> Prompts:
+        rng = random.Random(f"{self.config.seed} {step}")
+        tasks = rng.choices(self.pairs, k=self.config.batch_size)
+        return self._prompts([draw_items(pairs, pairs, 1, self.config.shots, rng)[0] for pairs in tasks])
+
+    def losses(self, prompts: Prompts) -> Tensor:
+        """The answer's negative log-probability, over its number of tokens [prompt]."""
+        with replaced(faster_forwards(self.frozen)):
+            logits = scored_logits(self.model, prompts).float()
+        each = F.cross_entropy(logits, prompts.targets[prompts.scored].to(logits.device), reduction="none")
+        return torch.stack([own.mean() for own in each.split(prompts.scored.sum(1).tolist())])
+
+    def constrain(self) -> None:
+        """Nothing is pruned."""
