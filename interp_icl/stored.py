@@ -13,7 +13,7 @@ def load_result(path: str | Path) -> Result:
     if not file.is_file():
         raise FileNotFoundError(f"{path} is not a saved result: it has no result.json.")
     about, tensors = storage.read_json(file), storage.read_tensors(file.with_suffix(".safetensors"))
-    name = about.get("kind")
+    name = str(about.get("kind"))
     kind = getattr(interp_icl, name) if name in interp_icl.__all__ else None  # type: ignore[attr-defined]
     if not (isinstance(kind, type) and issubclass(kind, Result)):
         raise ValueError(f"{file} holds a {name!r}, which this release does not know. Upgrade.")

@@ -45,7 +45,8 @@ class _Projection:
 def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_causal: bool) -> list[Tensor]:
     """The gradient of each prompt's log-probability at each projection's output [prompt, token, width]."""
     model, states = engine.model, []
-    scored, hooks = Scored(batch, weight_like(model).device), {}
+    scored = Scored(batch, weight_like(model).device)
+    hooks: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
 
     def keep(state: Tensor) -> Tensor:
         states.append(state[batch.prompts.scored])

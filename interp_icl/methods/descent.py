@@ -31,13 +31,13 @@ def _algorithms(
     """Each tuned for its own error, on other tasks."""
     shots, task, practice = prompts.origin.shots, prompts.origin.task, tuning_examples(prompts, tuning)
     if given is None:
-        given = [learner(name, steps=k) for name in ("gradient-descent", "gd++") for k in steps]
-        given = [each for each in given if each.name != "GD++, 1 step"]  # that is one plain step
+        plain = [learner("gradient-descent", steps=k) for k in steps]
+        usual: list[str | Learner] = [*plain, *(learner("gd++", steps=k) for k in steps if k > 1)]
         if practice is not None:
             xs = (task.sample(_COVARIANCE_POINTS, 1, stream="tuning") if task else practice).xs.flatten(0, 1)
             length = describe_model(model).get("training", {}).get("shots", shots)
-            given.append(learner("zfb", covariance=xs.T @ xs / len(xs), length=length))
-        given += ["ridge", "least-squares"]
+            usual.append(learner("zfb", covariance=xs.T @ xs / len(xs), length=length))
+        given = [*usual, "ridge", "least-squares"]
     return [tuned(each, practice, shots) for each in resolved(given)]
 
 

@@ -118,7 +118,7 @@ def dual_model(
     names: Any = ("output", "kernel", "initial", "updates", "actual", "zero_shot")
     heads = [(i, -1) for i in layers] if through_mlp else checked_heads(model, None)
     return DualModel(
-        **dict(zip(names, joined, strict=True)),  # type: ignore[arg-type]
+        **dict(zip(names, joined, strict=True)),
         heads=[list(head) for head in heads if head[0] in layers],
         settings={"features": features, "through_mlp": through_mlp, "seed": seed} | engine.describe(prompts),
     )

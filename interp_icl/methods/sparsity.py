@@ -14,7 +14,8 @@ from interp_icl.results.lines import Lines
 def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)) -> Lines:
     """The share of entries below each threshold in size. The last axis of the result is the layer."""
     check_model(model)
-    limits, lines = sorted(positive("Each threshold", value) for value in thresholds), {}
+    limits = sorted(positive("Each threshold", value) for value in thresholds)
+    lines: dict[str, torch.Tensor] = {}
     for name in ("W_Q", "W_K", "W_V"):
         shares, normal = [], []
         for block in model.blocks:

@@ -70,7 +70,8 @@ def _run(
     engine: Engine, prompts: Prompts, span: Tensor, rate: float | None = None, sizes: Tensor | None = None
 ) -> _Run:
     """In context or, given a rate, fine-tuned. ``span`` is how many tokens each query has."""
-    layers, back, parts = range(len(engine.model.blocks)), torch.arange(int(span.max())), []
+    layers, back = range(len(engine.model.blocks)), torch.arange(int(span.max()))
+    parts: list[tuple[Tensor, ...]] = []
 
     def receive(batch: Batch, found: dict[Place, Tensor]) -> None:
         outputs, scores = (widen(torch.stack([found[s, i] for i in layers], 1).cpu()) for s in sites)
