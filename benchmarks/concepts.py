@@ -19,8 +19,8 @@ SAMPLE = 5
 
 
 @torch.no_grad()
-def probability(model: Any, prompt: icl.Prompts, hooks: Any = ()) -> float:
-    logits = model.run_with_hooks(prompt.inputs, fwd_hooks=list(hooks), logits_to_keep=1)
+def probability(model: Any, prompt: icl.Prompts, hooks: Any = (), keep: int = 1) -> float:
+    logits = model.run_with_hooks(prompt.inputs, fwd_hooks=list(hooks), logits_to_keep=keep)
     return float(logits[0, -1].softmax(0)[prompt.targets[0, -1]])
 
 
@@ -29,12 +29,16 @@ def measure(name: str) -> str:
     task, sizes = one_token_task(model), Sizes()
     parts = split(model, task, [], 10, sizes, 0, {})
     shuffled, asked = parts.ranking.shuffled(0), parts.test.zero_shot()
-    long, short = (
-        statistics.median(seconds(partial(probability, model, own[i])) for i in range(SAMPLE))
-        for own in (shuffled, asked)
-    )
     layers, heads = model.cfg.n_layers, model.cfg.n_heads
-    baseline = (sizes.clean + sizes.ranking * (1 + layers * heads)) * long + layers * len(asked) * short
+
+    def published(keep: int) -> float:
+        long, short = (
+            statistics.median(seconds(partial(probability, model, own[i], (), keep)) for i in range(SAMPLE))
+            for own in (shuffled, asked)
+        )
+        return (sizes.clean + sizes.ranking * (1 + layers * heads)) * long + layers * len(asked) * short
+
+    baseline, lean = published(0), published(1)  # unembedding every position, or only the last
 
     def extract() -> None:
         found["vector"] = icl.concept_vector(model, task, progress=False)
@@ -50,15 +54,17 @@ def measure(name: str) -> str:
     plain = [probability(model, shuffled[i], hooks) - probability(model, shuffled[i]) for i in range(SAMPLE)]
     difference = (found["vector"].effects[0, layer, head, :SAMPLE] - torch.tensor(plain)).abs().max()
     took = found["took"]
-    return (
-        f"| {name} | {took:.1f} | {baseline:.0f} | {baseline / took:.0f}x | {difference:.0e} | {peak:.2f} |"
-    )
+    ratios = f"{baseline / took:.0f}x | {lean / took:.0f}x"
+    return f"| {name} | {took:.1f} | {baseline:.0f} | {ratios} | {difference:.0e} | {peak:.2f} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
     print(f"{machine()}\nThe published passes are timed on {SAMPLE} prompts, and multiplied out.\n")
-    print("| Model | Seconds | Published | Ratio | Difference | Peak GB |\n|---|---|---|---|---|---|")
+    print(
+        "| Model | Seconds | Published | Ratio | Lean ratio | Difference | Peak GB "
+        "|\n|---|---|---|---|---|---|---|"
+    )
     for model_name in parser.parse_args().model:
         print(measure(model_name), flush=True)

@@ -20,6 +20,7 @@ Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default:
 Metric = Annotated[
     str | None, Option(help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error.")
 ]
+Scheme = Annotated[str | None, Option(help="causal, prefix, bag, invicl, ...  [default: the model's own]")]
 Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
 
 

@@ -8,7 +8,7 @@ import interp_icl as icl
 from interp_icl.cli.inputs import TASK_OPTIONS, Inputs, command
 
 
-@command(without=("shared",))
+@command(without=("shared", "scheme"))
 def concept(
     inputs: Inputs,
     method: Annotated[str, Option(help="heads, state or soft-tokens.")] = "heads",

@@ -24,6 +24,7 @@ def evaluate(
     learner: Annotated[
         list[str] | None, Option(metavar="NAME", help="In place of the usual classical learners.")
     ] = None,
+    scheme: common.Scheme = None,
     step: common.Step = None,
     seed: common.Seed = 0,
     device: common.Device = "cpu",
@@ -38,7 +39,7 @@ def evaluate(
     loaded = icl.load_model(model, device=device, step=step)
     own = icl.training_task(loaded, task)
     report = icl.study_regression(
-        loaded, own, n=n, shots=shots, seed=seed, shifts=shifts, learners=learner or None
+        loaded, own, n=n, shots=shots, seed=seed, shifts=shifts, learners=learner or None, scheme=scheme
     )
     common.deliver(report, out, overwrite, as_json)
 

@@ -16,7 +16,7 @@ from interp_icl.cli import common
 
 _READING = ("columns", "header", "sheet")
 _LAYOUT = ("shared", "template", "instruction", "chat", "bos")
-TASK_OPTIONS = ("task", "shots", *_READING, *_LAYOUT)
+TASK_OPTIONS = ("task", "shots", "scheme", *_READING, *_LAYOUT)
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Inputs:
     )
     header: Annotated[bool, Option(help="The file's first row names its columns.")] = True
     sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
+    scheme: common.Scheme = None
     device: common.Device = "cpu"
     dtype: Annotated[str | None, Option(help="float32 (default), bfloat16, float16 or float64.")] = None
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None
@@ -85,6 +86,7 @@ class Inputs:
         drawing |= self.given("n")
         # A second task with the same seed could be the same prompts again.
         prompts = [task.prompts(model, seed=self.seed + index, **drawing) for index, task in enumerate(tasks)]
+        prompts = [own.under(self.scheme) for own in prompts]
         print(prompts[0][0], file=sys.stderr)
         return model, prompts
 

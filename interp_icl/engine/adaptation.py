@@ -62,6 +62,7 @@ def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_ca
         return [widen(g).flatten(2) for g in torch.autograd.grad(total, [own.y for own in projections])]
 
 
+@torch.inference_mode(False)
 def adapted(
     engine: Engine,
     prompts: Prompts,

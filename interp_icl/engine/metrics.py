@@ -99,9 +99,13 @@ def _largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
     return best[0], torch.stack([found.indices + start for found, start in maxima]).gather(0, block)[0]
 
 
-def _accuracy(outputs: Outputs, scored: Scored) -> Tensor:
+def _misses(outputs: Outputs, scored: Scored) -> Tensor:
     best, guess = _largest(outputs)
-    return 1 - scored.total((guess != scored.targets).to(best).where(~best.isnan(), torch.nan)).clamp(max=1)
+    return (guess != scored.targets).to(best).where(~best.isnan(), torch.nan)
+
+
+def _accuracy(outputs: Outputs, scored: Scored) -> Tensor:
+    return 1 - scored.total(_misses(outputs, scored)).clamp(max=1)
 
 
 def _kl(outputs: Outputs, scored: Scored) -> Tensor:
@@ -137,6 +141,7 @@ _FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
 # These give [variant, prompt, scored position, ...].
 EACH_SQUARED_ERROR = Metric("squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
 EACH_LOGPROB = Metric("logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
+EACH_MISS = Metric("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
 EACH_OUTPUT = Metric("output", lambda outputs, scored: scored.each(outputs.whole))
 EACH_CHANGE = Metric("largest change", _change)
 
@@ -169,7 +174,9 @@ def headline(prompts: Prompts) -> tuple[list[str], Metric]:
     """The names of the usual metrics for these prompts, and a metric that gives them all from one run."""
     names = ["squared_error"] if prompts.targets.is_floating_point() else ["logprob", "accuracy"]
     parts = [(_FOR_TOKENS | _FOR_NUMBERS)[name].compute for name in names]
-    return names, Metric("headline", lambda *args: torch.stack([part(*args) for part in parts], -1))
+    return names, Metric(
+        "headline", lambda o, s: torch.stack([part(Outputs.of(o.whole), s) for part in parts], -1)
+    )
 
 
 def measure(run: Callable[[Prompts, Metric], Tensor], prompts: Prompts, metric: MetricLike) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from interp_icl.engine.placement import Batch
 from interp_icl.engine.plain import additive, within
 from interp_icl.prompts.core import Prompts
 
+_BLOCK_QUERIES = 128
 _MASK_NUMBERS = 2**22
 _PACK_TOKENS = 32  # variants share one copy of the untouched keys until they have about this many tokens
 
@@ -94,7 +95,7 @@ class Work:
         parts = [(slice(0, 1), in_prefix, in_prefix), (slice(None), ~in_prefix, torch.ones_like(in_prefix))]
         self.segments = [
             _Segment(self, layout, *(m[who] for m in (wanted & asks, real & ~changed & seen, changed & seen)))
-            for who, asks, seen in parts
+            for who, asks, seen in _blocks(layout.prompts, parts, wanted)
             if (wanted[who] & asks).any()
         ]
 
@@ -129,6 +130,20 @@ class Work:
                 places = queries.masked_fill(pack.padding, len(q)).flatten().to(z.device)
                 z.index_copy_(0, places, mixed.transpose(1, 2).flatten(0, 1))
         return z[:-1]
+
+
+def _blocks(
+    prompts: Prompts, parts: list[tuple[slice, Tensor, Tensor]], wanted: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Cut (prompts, queries, keys) into runs of queries, each with only the keys that its mask shows it."""
+    index = torch.arange(wanted.shape[1])
+    if prompts.rule is None or len(index) <= 2 * _BLOCK_QUERIES:
+        yield from parts
+        return
+    for who, asks, seen in parts:
+        own = torch.arange(len(prompts))[who, None, None]
+        for run in index[(wanted[who] & asks).any(0)].split(_BLOCK_QUERIES):
+            yield who, torch.isin(index, run), seen & prompts.sees(own, run[:, None], index).any(1).any(0)
 
 
 def _take(tensor: Tensor, index: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from interp_icl.engine.borrowing import fused_forwards, replaced, unhooked
+from interp_icl.engine.borrowing import evaluating, fused_forwards, replaced, unhooked
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast import run_fast
 from interp_icl.engine.placement import Batch, Editor
@@ -81,15 +81,10 @@ def _distance(model: Any, found: Tensor, expected: Tensor) -> float | None:
     return None if close else distance
 
 
-@torch.no_grad()
-def require_masks(model: Any, prompts: Prompts) -> None:
-    """Refuse a language model that would ignore the prompts' mask or positions.
-
-    One that honours both gives the same output when tokens, positions and mask are all reversed.
-    """
-    in_order = (prompts.positions == torch.arange(prompts.roles.shape[1]))[prompts.real].all()
-    if (prompts.is_causal and in_order) or (config := hf_config(model)) is None:
-        return
+def honours_masks(model: Any) -> bool:
+    """Whether the output is the same when tokens, positions and mask are all reversed."""
+    if (config := hf_config(model)) is None:
+        return True
     inner = model.original_model
     if inner not in _honours:
         tokens = Tokens(
@@ -97,7 +92,7 @@ def require_masks(model: Any, prompts: Prompts) -> None:
         )
         usual = stack([tokens], [0], TokenOrigin(None), 8, {})
         turned = {name: getattr(usual, name).flip(1) for name in ("inputs", "positions", "scored")}
-        with unhooked(list(inner.modules())):
+        with evaluating(modules := list(inner.modules())), unhooked(modules):
             expected = scored_logits(model, usual).float()
             try:
                 found = scored_logits(
@@ -106,8 +101,15 @@ def require_masks(model: Any, prompts: Prompts) -> None:
                 _honours[inner] = _distance(model, found, expected) is None
             except (ValueError, RuntimeError, TypeError):  # some cannot take a full mask at all
                 _honours[inner] = False
-    if not _honours[inner]:
+    return _honours[inner]
+
+
+def require_masks(model: Any, prompts: Prompts) -> None:
+    """Refuse a language model that would ignore the prompts' mask or positions."""
+    in_order = (prompts.positions == torch.arange(prompts.roles.shape[1]))[prompts.real].all()
+    if not ((prompts.is_causal and in_order) or honours_masks(model)):
         raise ValueError(
-            f"{type(inner).__name__} does not honour an attention mask and position ids, so it cannot run "
-            f"under the {prompts.settings.get('scheme', 'given')} scheme. Only causal prompts work on it."
+            f"{type(model.original_model).__name__} does not honour an attention mask and position ids, so "
+            f"it cannot run under the {prompts.settings.get('scheme', 'given')} scheme. Only causal prompts "
+            "work on it."
         )

@@ -177,7 +177,7 @@ def split_queries(prompts: Prompts, seed: int) -> tuple[Tensor, Tensor]:
     """Two halves of the prompts' numbers that have no query in common."""
     distinct = prompts.queries.unique()
     if len(distinct) < 2:
-        raise ValueError("Ranking heads on some queries and measuring on others takes at least 2 queries.")
+        raise ValueError("Choosing on some queries and measuring on others takes at least 2 queries.")
     order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))
     first = torch.isin(prompts.queries, distinct[order[: len(distinct) // 2]])
     return first.nonzero()[:, 0], (~first).nonzero()[:, 0]

@@ -96,7 +96,9 @@ class Ablator:
         else:
             if reference is None and prompts.shots.max() == 0:
                 raise ValueError(f"{method} ablation of prompts without demonstrations needs reference=.")
-            reference = prompts.random_labels(seed) if reference is None else reference.under(scheme)
+            reference = prompts.random_labels(seed) if reference is None else reference
+            for own in prompts.schemes if reference.schemes != prompts.schemes else ():
+                reference = reference.under(own)
             if method == "resample":
                 value = Donors(engine, reference)
             else:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import torch
-
 from interp_icl.checks import whole_number
+from interp_icl.engine.branching import score_versions
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.results.lines import Lines
@@ -16,14 +15,19 @@ def informative_bandit(
     model: Any,
     *,
     n: int = 64,
-    shots: Sequence[int] = (0, 1, 3, 6),
+    shots: int | Sequence[int] = (0, 1, 3, 6),
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Lines:
     """The accuracy of naming a new instance's best arm, which only the informative arm's reward reveals."""
     engine, counts = (
         Engine(model, **options),
-        sorted({whole_number("Each of shots", k, 0, 999) for k in shots}),
+        sorted(
+            {
+                whole_number("Each of shots", k, 0, 999)
+                for k in (shots if isinstance(shots, Sequence) else [shots])
+            }
+        ),
     )
     whole_number("The number of values in shots", len(counts), 1)
     size = whole_number("n", n, 1, MAX_PROMPTS), counts[-1], whole_number("seed", seed, 0)
@@ -33,7 +37,7 @@ def informative_bandit(
         "model, no informative arm": bandit_prompts(model, *size, hint=True, informative=False),
     }
     lines = {
-        name: torch.stack([engine.sweep(own.prompts.first(k), [], "accuracy")[0] for k in counts])
+        name: score_versions(engine, [own.prompts.first(k) for k in counts])
         for name, own in conditions.items()
     }
     return Lines.of(

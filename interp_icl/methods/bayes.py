@@ -114,13 +114,15 @@ def study_bayes(
     model: Any, prompts: RegressionPrompts, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:
     """Regret, KL, probes for the posterior and wrong labels, on prompts of a ``concepts`` task."""
+    exact_bayes(prompts)
     early = prompts.first(min(3, prompts.origin.shots))
     results: dict[str, Result] = {
         "regret": bayes_regret(model, prompts, **options),
         "kl": bayes_kl(model, prompts, **options),
         "posterior": probe_layers(model, early, "posterior", untrained=True, seed=seed, **options),
-        "wrong_labels": wrong_labels(model, prompts, seed=seed, **options),
     }
+    if prompts.origin.task.noise:  # without noise, no concept allows a wrong label
+        results["wrong_labels"] = wrong_labels(model, prompts, seed=seed, **options)
     return Report(f"{model.cfg.model_name} against Bayesian model averaging", results, "regret")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
+from interp_icl.engine.branching import score_versions
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import headline, widen
 from interp_icl.engine.soft_tokens import learn_soft_tokens
@@ -25,6 +26,7 @@ from interp_icl.tasks.splits import Sizes, Split, split
 
 HEAD_COUNTS = (1, 2, 5, 10, 20, 40, 80)
 RANKINGS = ("shuffled labels", "zero-shot")
+_LAYERS_KEPT = 6
 _DRAWS = 3
 _CONTROL_PROMPTS = 32
 _SOFT_STEPS, _SOFT_CHECK = 60, 10
@@ -42,6 +44,7 @@ class _Found:
     ranking: str | None = None
 
 
+@torch.inference_mode(False)
 def concept_vector(
     model: Any,
     task: Any,
@@ -116,11 +119,15 @@ def _merit(engine: Engine, prompts: Prompts, edits: Sequence[Edit]) -> Tensor:
     return rows[0] - rows[1:] if numbers else rows[1:] - rows[0]
 
 
-def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
-    """By accuracy plus probability, which breaks ties; or by squared error."""
+def _validated(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> Tensor:
+    """Accuracy plus probability, which breaks ties; or minus the squared error [candidate]."""
     names, metric = headline(parts.validation)
     found = engine.score(parts.validation, [[each.edit()] for each in candidates], metric)[1:]
-    return int((-found[..., 0] if len(names) == 1 else found[..., 0].exp() + found[..., 1]).mean(1).argmax())
+    return (-found[..., 0] if len(names) == 1 else found[..., 0].exp() + found[..., 1]).mean(1)
+
+
+def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
+    return int(_validated(engine, parts, candidates).argmax())
 
 
 def _at_last(engine: Engine, prompts: Prompts, site: str) -> list[Tensor]:
@@ -162,6 +169,10 @@ def _from_heads(
         writes(outputs),
         {name: most_harmful(grids[RANKINGS.index(name)], True) for name in rankings},
     )
+    if len(layers) > _LAYERS_KEPT:  # a middling head count shortlists the layers
+        trials = [summed(own, heads[: counts[len(counts) // 2]]) for heads in ranked.values()]
+        merit = _validated(engine, parts, [Injection(vector, i, "add") for vector in trials for i in layers])
+        layers = [layers[i] for i in merit.view(len(trials), -1).amax(0).topk(_LAYERS_KEPT).indices]
     choices = [
         (name, ranked[name][:count], layer) for name in rankings for count in counts for layer in layers
     ]
@@ -221,8 +232,5 @@ def _test(
     scores[SHUFFLED], scores[f"{SHUFFLED} + vector"] = engine.sweep(test.shuffled(seed), variants[:1], metric)
     most = int(test.shots.min())
     counts = sorted({*range(1, min(most, 10) + 1), most})
-    with progress_bar(sum(counts), engine.options.progress) as bar:
-        for count in counts:
-            scores[f"{count}-shot"] = engine.quiet().sweep(test.first(count), [], metric)[0]
-            bar.update(count)
-    return scores
+    ladder = score_versions(engine, [test.first(count) for count in counts])
+    return scores | {f"{count}-shot": row for count, row in zip(counts, ladder, strict=True)}

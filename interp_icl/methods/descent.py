@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp_icl.checks import whole_number
 from interp_icl.engine.gradients import query_sensitivities
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.catalog import Learner, learner
@@ -18,7 +19,7 @@ from interp_icl.prompts.vectors import RegressionPrompts, numeric
 from interp_icl.results.grids import LayerFits
 from interp_icl.results.scores import Comparison
 
-_COVARIANCE_POINTS = 100_000
+_COVARIANCE_SAMPLE = 200, 500
 
 
 def _algorithms(
@@ -34,10 +35,11 @@ def _algorithms(
         plain = [learner("gradient-descent", steps=k) for k in steps]
         usual: list[str | Learner] = [*plain, *(learner("gd++", steps=k) for k in steps if k > 1)]
         if practice is not None:
-            xs = (task.sample(_COVARIANCE_POINTS, 1, stream="tuning") if task else practice).xs.flatten(0, 1)
+            xs = (task.sample(*_COVARIANCE_SAMPLE, stream="tuning") if task else practice).xs.flatten(0, 1)
             length = describe_model(model).get("training", {}).get("shots", shots)
             usual.append(learner("zfb", covariance=xs.T @ xs / len(xs), length=length))
         given = [*usual, "ridge", "least-squares"]
+    whole_number("The number of learners", len(given), 1)
     return [tuned(each, practice, shots) for each in resolved(given)]
 
 

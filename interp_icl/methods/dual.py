@@ -102,7 +102,7 @@ def dual_model(
     """
     engine, prompts, layers = Engine(model, **options), prompts.under(scheme), _layers(model, layer)
     if features is not None:
-        whole_number("features", features, 1, MAX_FEATURES)
+        whole_number("features", features, 1, MAX_FEATURES), whole_number("seed", seed, 0)
         if not uses_softmax(model):
             raise ValueError("Random features approximate a softmax, and this model's attention has none.")
     found = _watch(engine, prompts, layers, lambda own: _step(own, int(prompts.shots.max()), features, seed))
@@ -153,7 +153,7 @@ def dual_features(
 ) -> Lines:
     """The two errors of random features against their number, each as a mean over heads."""
     engine, counts = Engine(model, **options), sorted(counts)
-    whole_number("The number of counts", len(counts), 1)
+    whole_number("The number of counts", len(counts), 1), whole_number("layer", layer, 0)
     found = [dual_model(model, prompts, layer, features=count, seed=seed, **options) for count in counts]
 
     def even(attending: Attending) -> list[Tensor]:
@@ -240,8 +240,9 @@ def dual_bound(
         counts,
         labels=["demonstrations", "dual loss"],
         heading=f"Generalisation of the dual model of {head_name((layer, unit))}",
-        explanation=f"Each of {_DRAWS} samples is drawn with replacement from {pool} demonstrations. Losses "
-        "are in units of the bound for one. The bound is a theorem, and says nothing about task accuracy.",
+        explanation=f"Each of {_DRAWS} samples is drawn with replacement from the prompts' demonstrations. "
+        "Losses are in units of the bound for one. The bound is a theorem, and says nothing about task "
+        "accuracy.",
         log=True,
         settings={"over": f"{_DRAWS} samples", "seed": seed} | engine.describe(prompts),
     )

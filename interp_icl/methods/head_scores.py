@@ -43,7 +43,7 @@ def _mass(
 
     def receive(batch: Batch, found: dict[Place, Tensor]) -> None:
         asking = batch.select(askers)
-        visible, owner = batch.prompts.visible()[asking], asking.nonzero()[:, 0]
+        owner = asking.nonzero()[:, 0]
         shape = (len(asking), batch.width, batch.width)
         keys = torch.stack([mask.expand(shape)[asking] for mask in pairs(batch)], 2).float()
 
@@ -58,7 +58,9 @@ def _mass(
         mass = torch.full((keys.shape[2], len(counts), max(counts), len(asking)), torch.nan)
         for (_, layer), weights in found.items():
             mass[:, layer, : counts[layer]] = average(widen(weights.cpu()).float().abs())
-        parts.append((batch.ids, mass, average(visible[:, None].float())[:, None].expand_as(mass)))
+        first, later = (average(batch.prompts.visible(layer=i)[asking][:, None].float()) for i in (0, 1))
+        even = torch.stack([first, *[later] * (len(counts) - 1)], 1)
+        parts.append((batch.ids, mass, even.expand_as(mass)))
 
     engine.read(prompts, Reads([("pattern", layer) for layer in layers if counts[layer]], askers, receive))
     ids, mass, even = (torch.cat(part, -1) for part in zip(*parts, strict=True))
@@ -76,12 +78,13 @@ def score_heads(
     """Score every head [measure, layer, head] by the share of its attention that has a known pattern.
 
     ``previous token`` and ``sink`` (the first token) are means over all later tokens, and ``labels`` is from
-    the last token. ``induction`` is measured on as many other prompts: random tokens twice over, where it is
-    the attention on the token after the first occurrence; for regression, a query that repeats an example.
+    the last token. ``induction`` is measured on as many other prompts: causal random tokens twice over, where
+    it is the attention on the token after the first occurrence; for regression, a query that repeats an
+    example.
     """
     engine, prompts = Engine(model, **options), prompts.under(scheme)
     layers = range(len(model.blocks))
-    repeating, source = prompts.origin.repeating(model, len(prompts), seed)
+    repeating, source = prompts.origin.repeating(model, prompts, seed)
 
     def patterns(batch: Batch) -> list[Tensor]:
         index = torch.arange(batch.width)

@@ -21,7 +21,7 @@ from interp_icl.results.report import Report
 from interp_icl.results.scores import Comparison
 
 CHANGE = "largest output change"
-_ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4}  # of the largest output
 _AT_ONCE = 32
 _CHECKED_PROMPTS, _CHECKED_SHOTS = 4, 4
 
@@ -37,10 +37,10 @@ def _versions(model: Any, prompts: Prompts, schemes: Sequence[Scheme] | Scheme |
         chosen = schemes if isinstance(schemes, Sequence) and not isinstance(schemes, str) else [schemes]
     whole_number("The number of schemes", len(chosen), 1)
     versions = [prompts.place_free().under(scheme) for scheme in chosen]
-    return {own.settings.get("scheme", "causal"): own for own in versions}
+    return {own.scheme: own for own in versions}
 
 
-def _orders(engine: Engine, prompts: Prompts, orders: int, seed: int) -> tuple[dict[str, Tensor], Tensor]:
+def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[dict[str, Tensor], Tensor]:
     """Each measure [prompt], and the score in each order [order, prompt]."""
     numbers, counts = prompts.targets.is_floating_point(), prompts.scored.sum(1, keepdim=True)
     valid = torch.arange(prompts.most_scored) < counts
@@ -57,8 +57,8 @@ def _orders(engine: Engine, prompts: Prompts, orders: int, seed: int) -> tuple[d
 
     first = outputs_of(prompts)
     total, scores, changes, flips = first.clone() if numbers else first.exp(), [score(first)], [], []
-    for index in range(1, orders):
-        outputs = outputs_of(prompts.reordered(seed + index))
+    for order in others:
+        outputs = outputs_of(prompts.reordered(order))
         total += outputs if numbers else outputs.exp()
         scores.append(score(outputs))
         changes.append((outputs - first).abs().amax((1, 2)))
@@ -66,7 +66,7 @@ def _orders(engine: Engine, prompts: Prompts, orders: int, seed: int) -> tuple[d
     name, each = "squared_error" if numbers else "accuracy", torch.stack(scores)
     measures = {} if numbers else {"flip rate": torch.stack(flips).mean(0)}
     measures |= {CHANGE: torch.stack(changes).amax(0), name: each.mean(0), f"spread of {name}": each.std(0)}
-    return measures | {f"{name}, averaged over orders": score(total / orders)}, each
+    return measures | {f"{name}, averaged over orders": score(total / len(each))}, each
 
 
 def order_sensitivity(
@@ -85,11 +85,13 @@ def order_sensitivity(
     """
     engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
     versions, columns, ranges = _versions(model, prompts, schemes), [], []
+    others = prompts.other_orders(orders - 1, seed)
+    orders = len(others) + 1
     with progress_bar(len(versions) * len(prompts), engine.options.progress) as bar:
         for name, own in versions.items():
             parts = []
             for ids in torch.arange(len(own)).split(_AT_ONCE):
-                parts.append(_orders(engine.quiet(), own[ids], orders, seed))
+                parts.append(_orders(engine.quiet(), own[ids], others))
                 bar.update(len(ids))
             columns.append(torch.cat([torch.stack(list(measures.values())) for measures, _ in parts], 1))
             means = torch.cat([each for _, each in parts], 1).mean(1)
@@ -130,9 +132,12 @@ def scheme_properties(
     engine, columns, verdicts = Engine(model, **plain), [], []
     versions = _versions(model, prompts, schemes)
     for name, own in versions.items():
-        order, outputs = _orders(engine, own, 4, seed)[0][CHANGE], engine.score(own, [], EACH_OUTPUT)
+        order, outputs = (
+            _orders(engine, own, own.other_orders(3, seed))[0][CHANGE],
+            engine.score(own, [], EACH_OUTPUT),
+        )
         size = (outputs if outputs.shape[-1] == 1 else outputs.log_softmax(-1)).abs().max()
-        noise = float(_ROUNDING[weight_like(model).dtype] * size)
+        noise = float(_ROUNDING.get(weight_like(model).dtype, 0) * size)
         moved = engine.score(replace(own, scored=own.predicting()), _label_edits(own, -1), EACH_CHANGE)[1:]
         itself, shots = moved.diagonal(dim1=0, dim2=2), len(moved)
         share = ((moved > 0).sum((0, 2)) - (itself > 0).sum(1)) / (shots * (shots - 1))
@@ -145,14 +150,16 @@ def scheme_properties(
         verdicts.append(
             f"{name} is {', '.join(word if true else f'not {word}' for word, true in holds.items())}."
         )
+    verdict = f"{' '.join(verdicts)} Changes under about {noise:.0e} count as rounding."
+    if weight_like(model).dtype not in _ROUNDING:
+        verdict = "Half precision hides small effects and makes others, so there is no verdict. Use float32."
     return Comparison(
         values=torch.stack(columns, 1),
         measures=[CHANGE, "a label's effect on its own prediction", "share of pairs that interact"],
         conditions=list(versions),
         heading="Invariance, leakage and interdependence",
-        explanation=f"{' '.join(verdicts)} Changes under about {noise:.0e} count as rounding. These follow "
-        "from the mask and the positions, for any weights. Some leaks take three layers to appear, and a "
-        "token that holds both x and y always leaks.",
+        explanation=f"{verdict} These properties follow from the mask and the positions, for any weights. "
+        "Some leaks take three layers to appear, and a token that holds both x and y always leaks.",
         settings={"seed": seed} | engine.describe(prompts),
     )
 
@@ -189,6 +196,7 @@ def study_invariance(
     **options: Unpack[RunOptions],
 ) -> Report:
     """Order sensitivity, the three properties and the effect of place. ``interp-icl invariance`` is this."""
+    prompts.other_orders(1)  # refuses too few demonstrations
     few = prompts[:_CHECKED_PROMPTS].first(min(_CHECKED_SHOTS, int(prompts.shots.min())))
     properties = scheme_properties(model, few, schemes, seed=seed, **options)  # refuses a model early
     results: dict[str, Result] = {

@@ -35,6 +35,8 @@ def kernel_ridge_attention(
     one_of("keys", keys, ("sphere", "gaussian"))
     one_of("values", values, ("linear", "quadratic"))
     dim, beta, ridge = whole_number("dim", dim, 2), positive("beta", beta), positive("ridge", ridge)
+    if ridge < 1e-9:
+        raise ValueError(f"ridge must be at least 1e-9 for the kernel to be invertible, not {ridge:g}.")
     counts = sorted({whole_number("Each of lengths", length, 1, MAX_KEYS) for length in lengths})
     whole_number("The number of lengths", len(counts), 1)
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))

@@ -40,6 +40,13 @@ class Target:
         return cls(name, torch.from_numpy(numbers), [str(label) for label in names])
 
 
+def from_examples(targets: Any) -> bool:
+    """Whether the target is computed from the examples before the query."""
+    return isinstance(targets, Learner) or (
+        isinstance(targets, str) and targets in ("preprocessed", "posterior")
+    )
+
+
 def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None = None) -> Target:
     """The target for each prompt's final query. ``as_classes`` settles the form of a text answer."""
     if isinstance(targets, Learner):

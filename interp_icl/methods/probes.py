@@ -15,7 +15,7 @@ from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.probes import fit_probes
 from interp_icl.methods.ablator import checked_heads
-from interp_icl.methods.probe_targets import Target, resolve
+from interp_icl.methods.probe_targets import Target, from_examples, resolve
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme, related
@@ -44,7 +44,20 @@ class _View:
             return cls(prompts, prompts.token_at("last"), prompts, _TOKENS["last"] + seen)
         example = int(prompts.shots.min()) - 1 if example is None else example
         token = prompts.token_at(positions, example)
-        return cls(prompts, token, prompts.asking(example), f"{_TOKENS[positions]} of example {example}")
+        name = f"{_TOKENS[positions]} of example {example}"
+        if prompts.scheme != "causal":
+            leak = (
+                "its own label included"
+                if prompts.scheme.startswith(("prefix", "context"))
+                else "in any place"
+            )
+            name += f" (it sees what {prompts.scheme} lets it, {leak})"
+        return cls(prompts, token, prompts.asking(example), name)
+
+    @property
+    def follows_its_examples(self) -> bool:
+        """Whether the token has seen just the examples of ``asked``."""
+        return self.asked is self.prompts or self.prompts.scheme.startswith("causal")
 
 
 def _states(
@@ -70,10 +83,11 @@ def hidden_states(
     positions: str = "last",
     example: int | None = None,
     heads: Iterable[Head] | None = None,
+    scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Tensor:
     """The states that ``probe_layers`` reads [row, prompt, width]. Narrower rows are padded with zeros."""
-    engine, view = Engine(model, **options), _View.of(prompts, positions, example)
+    engine, view = Engine(model, **options), _View.of(prompts.under(scheme), positions, example)
     return _states(engine, view.prompts, [view.token], _checked(model, heads))[0]
 
 
@@ -133,24 +147,37 @@ def probe_examples(
     """
     engine, prompts = Engine(model, **options), prompts.under(scheme)
     most = int(prompts.shots.min()) - (positions != "last")
-    fewest = int(
-        (isinstance(targets, str) and targets in ("preprocessed", "posterior")) or hasattr(targets, "fit")
-    )
+    fewest = int(from_examples(targets))
     spaced = torch.linspace(fewest, most, 11).round().long().tolist() if examples is None else examples
     counts = sorted({whole_number("Each of examples", count, 0, most) for count in spaced})
     whole_number("The number of examples to probe at", len(counts), 1)
     views = [_View.of(prompts, positions, count) for count in counts]
     found = _probe(engine, views, targets, _checked(model, heads), untrained, groups, seed)
     parts = dict(zip(map(str, counts), found, strict=True))
-    return ProbeMap.of(parts, "examples seen", token=_TOKENS[positions], **engine.describe(prompts))
+    return ProbeMap.of(
+        parts,
+        "examples seen" if views[0].follows_its_examples else "place of the example",
+        token=_TOKENS[positions],
+        **engine.describe(prompts),
+    )
 
 
 def apply_probes(
-    probes: LayerProbes, model: Any, prompts: Prompts, targets: Any = None, **options: Unpack[RunOptions]
+    probes: LayerProbes,
+    model: Any,
+    prompts: Prompts,
+    targets: Any = None,
+    *,
+    scheme: Scheme | None = None,
+    **options: Unpack[RunOptions],
 ) -> LayerProbes:
     """Score fitted probes, unchanged, on all of these prompts. Give ``targets`` as when they were fitted."""
     engine, about = Engine(model, **options), probes.settings
-    view = _View.of(prompts, about["positions"], about["example"])
+    if scheme is None and prompts.scheme != (fitted := about["prompts"].get("scheme", "causal")):
+        raise ValueError(
+            f"These probes were fitted under {fitted}, not {prompts.scheme}. Say which with scheme=."
+        )
+    view = _View.of(prompts.under(scheme), about["positions"], about["example"])
     target = resolve(model, view.asked, targets, bool(probes.classes))
     if target.name != about["target"] or not (
         target.classes or target.values.shape[1] == probes.bias.shape[1]
@@ -224,6 +251,11 @@ def _probe(
     seed: int,
 ) -> list[LayerProbes]:
     model, seed = engine.model, whole_number("seed", seed, 0)
+    if from_examples(targets) and not views[0].follows_its_examples:
+        raise ValueError(
+            "That target is computed from the earlier examples, and under this scheme a demonstration sees "
+            "others. Probe the last token, or pass an array."
+        )
     final = resolve(model, views[-1].asked, targets)
     aims = [*(resolve(model, view.asked, targets, bool(final.classes)) for view in views[:-1]), final]
     groups = [_groups(view, targets, given_groups) for view in views]

@@ -84,7 +84,8 @@ def error_curves(
 
 
 def resolved(learners: Sequence[str | Learner]) -> list[Learner]:
-    chosen = [each if isinstance(each, Learner) else learner(each) for each in learners]
+    listed = [learners] if isinstance(learners, str | Learner) else learners
+    chosen = [each if isinstance(each, Learner) else learner(each) for each in listed]
     if len(set(names := [each.name for each in chosen])) < len(names):
         raise ValueError(f"Learners need distinct names, not {names}. Rename one with dataclasses.replace.")
     return chosen

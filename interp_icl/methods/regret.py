@@ -61,7 +61,8 @@ def series_regret(
     engine, generator = Engine(model, **options), torch.Generator().manual_seed(whole_number("seed", seed, 0))
     if series is None:
         series = example_series(whole_number("n", n, 1), whole_number("length", length, 2, 10**5), seed)
-    given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in series.items()}
+    named = series if isinstance(series, Mapping) else {"series": series}
+    given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in named.items()}
     if len({values.shape for values in given.values()}) != 1 or next(iter(given.values())).ndim != 2:
         raise ValueError("series must be named arrays [series, value], all of one shape.")
     lines = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from interp_icl.checks import positive
+from interp_icl.checks import positive, whole_number
 from interp_icl.models.anatomy import check_model, describe_model
 from interp_icl.results.lines import Lines
 
@@ -15,6 +15,7 @@ def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3,
     """The share of entries below each threshold in size. The last axis of the result is the layer."""
     check_model(model)
     limits = sorted(positive("Each threshold", value) for value in thresholds)
+    whole_number("The number of thresholds", len(limits), 1)
     lines: dict[str, torch.Tensor] = {}
     for name in ("W_Q", "W_K", "W_V"):
         shares, normal = [], []

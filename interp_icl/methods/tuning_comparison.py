@@ -121,7 +121,7 @@ def _chunk(
     engine: Engine, blank: Engine, prompts: Prompts, rate: float, orders: int, seed: int
 ) -> list[dict[str, Any]]:
     """Similarities by comparison, accuracy by run, and order sensitivity by method."""
-    bare, others = prompts.zero_shot(), [prompts.reordered(seed + index) for index in range(1, orders)]
+    bare, others = prompts.zero_shot(), list(map(prompts.reordered, prompts.other_orders(orders - 1, seed)))
     asked = [own.select("query") & (own.roles != Role.ANSWER) for own in (bare, prompts)]
     span = torch.minimum(asked[0].sum(1), asked[1].sum(1))
     zero, context, tuned = (
@@ -177,7 +177,7 @@ def compare_fine_tuning(
     engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
     if not is_live(model, ("scores", 0)):
         raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
-    prompts.shuffled(seed)  # refuses too few demonstrations before any work
+    orders = 1 + len(prompts.other_orders(orders - 1, seed))
     if rate is None:
         tuning = prompts[split_queries(prompts, seed)[0][:_TUNING_PROMPTS]]
         tried = [adapted(engine.quiet(), tuning, own, default_metric(tuning))[0].mean() for own in RATES]

@@ -119,6 +119,12 @@ class ConceptVector(Result):
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: float) -> ConceptVector:
+        return self * (1 / divisor)
+
+    def __radd__(self, other: Any) -> ConceptVector:
+        return self if other == 0 else NotImplemented  # for sum()
+
     def __neg__(self) -> ConceptVector:
         return self * -1
 
@@ -172,7 +178,9 @@ class ConceptVector(Result):
                 f"It sums {len(self.heads)} heads, by their effect on {self.settings['ranked on']} prompts: "
                 f"{best}{', ...' * (len(self.heads) > 10)}."
             )
-        held_out = "The test queries took no part in extraction or in any choice."
+        held_out = (
+            f"The other task is {self.settings['other tasks'][0]}. Test queries took no part in any choice."
+        )
         return [*notes, held_out, *super().notes()]
 
     def to_frame(self) -> pd.DataFrame:

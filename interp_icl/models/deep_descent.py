@@ -12,6 +12,7 @@ from interp_icl.models.approximation import ReluSum, sum_of_relus
 from interp_icl.models.relu_layers import HeadLayer, Heads, MLPLayer, Rows, Units
 
 MAX_ENTRIES = 50_000_000
+_RESOLVED = 2**30
 _GATE = 1e100  # more than any residual; times a query's flag, it shuts that token's gradient off
 
 
@@ -27,7 +28,7 @@ class DescentTransformer(HookedRootModule):
         examples, queries: How many tokens of each kind it takes. Queries get a prediction and no gradient.
         clip: Keep each weight within this size.
         limit, segments: The sigmoid and its derivative are interpolated from ``-limit`` to ``limit``.
-        kink: The ReLU's derivative rises from 0 to 1 over this distance, and is exact elsewhere.
+        kink: The ReLU's derivative rises from 0 to 1 over this distance, and holds up to 2**30 times it.
 
     Attributes:
         rows: Where each quantity is in a token: ``x``, ``y``, and for each layer ``j`` from 1, its weights
@@ -152,9 +153,13 @@ class DescentTransformer(HookedRootModule):
         z = tokens[:, self._input(j)] @ tokens[0, self.rows[f"W{j}"]].T
         z = z[: self.examples] if step < self.steps else z[self.examples :]
         where = f"After {step} steps, layer {j} has a pre-activation of"
-        if not z.abs().max() < (self.limit if self.activation == "sigmoid" else _GATE):
-            cure = "Raise limit=" if self.activation == "sigmoid" else "The descent diverges: lower lr"
-            raise ValueError(f"{where} size {z.abs().max():.3g}, outside the approximated range. {cure}.")
+        # The ReLU's derivative is a difference of two terms of size z / kink, so rounding grows with that.
+        if not z.abs().max() < (self.limit if self.activation == "sigmoid" else self.kink * _RESOLVED):
+            name = "limit" if self.activation == "sigmoid" else "kink"
+            raise ValueError(
+                f"{where} size {z.abs().max():.3g}, outside the approximated range. Scale the data down, "
+                f"lower lr, or raise {name}=."
+            )
         if self.activation == "relu" and step < self.steps and (inside := (z > 0) & (z < self.kink)).any():
             raise ValueError(
                 f"{where} {z[inside].min():.3g}, where the derivative is not exact. Lower kink=."

@@ -9,12 +9,14 @@ from interp_icl.prompts.roles import Role, Side
 LAST = len(Role)
 """The kind of the last token before the answer. Every other token's kind is its role."""
 
-KINDS = LAST + 1
+KINDS = 2 * (LAST + 1)
+"""The tokens of InvICL's first copy have kinds of their own."""
 
 
 def kinds(prompts: Prompts) -> Tensor:
     """The kind of each token [prompt, pos]."""
-    return prompts.roles.long().masked_fill(prompts.select("last"), LAST)
+    kind = prompts.roles.long().masked_fill(prompts.select("last"), LAST)
+    return kind if prompts.sides is None else kind + (prompts.sides == Side.COPY) * (LAST + 1)
 
 
 def matching_kinds(prompts: Prompts, available: Tensor, needed: Tensor) -> Tensor:
@@ -54,12 +56,8 @@ def matching_tokens(prompts: Prompts, donors: Prompts, needed: Tensor) -> Tensor
     def same_span(other_kind: Tensor, other_demo: Tensor, own_kind: Tensor, own_demo: Tensor) -> Tensor:
         return (own_kind[:, :, None] == other_kind[:, None]) & (own_demo[:, :, None] == other_demo[:, None])
 
-    def copied(own: Prompts, demos: Tensor) -> Tensor:
-        return 2 * demos + (0 if own.sides is None else own.sides == Side.COPY)
-
-    own = kinds(prompts), copied(prompts, prompts.demos)
-    siblings = same_span(*own, *own)
-    span = same_span(donor_kind, copied(donors, donors.demos), kind, copied(prompts, demo))
+    siblings = same_span(kinds(prompts), prompts.demos, kinds(prompts), prompts.demos)
+    span = same_span(donor_kind, donors.demos, kind, demo)
     # A demonstration can lack a kind that others have, such as a template token merged into its label.
     span = torch.where(span.any(2, keepdim=True), span, kind[:, :, None] == donor_kind[:, None])
     size = span.sum(2)

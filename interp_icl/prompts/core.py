@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,11 +45,13 @@ class Origin(Protocol):
 
     def cut(self, shots: int, ask_next: bool) -> Prompts: ...
 
+    def reordered(self, order: list[int]) -> Prompts: ...
+
     def place_free(self, prompts: Prompts) -> Prompts: ...
 
     def task_ids(self) -> Tensor | None: ...
 
-    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, Tensor]: ...
+    def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]: ...
 
     def choices(self) -> Choices: ...
 
@@ -158,6 +162,11 @@ class Prompts:
         return self.roles == (Role.INPUT if positions == "inputs" else Role.LABEL)
 
     @property
+    def scheme(self) -> str:
+        """The name of the scheme that these prompts are under."""
+        return str(self.settings.get("scheme", "causal"))
+
+    @property
     def is_causal(self) -> bool:
         return self.mask is None and self.rule is None
 
@@ -201,9 +210,22 @@ class Prompts:
         """The same prompts with labels that have nothing to do with the task."""
         return self._control("random labels", seed)
 
-    def reordered(self, seed: int = 0) -> Prompts:
-        """The same prompts with their demonstrations in another order."""
-        return self._control("another order", seed)
+    def reordered(self, order: Sequence[int]) -> Prompts:
+        """The same prompts with their demonstrations in this order."""
+        if (self.shots != len(order)).any() or sorted(order) != list(range(len(order))):
+            raise ValueError(f"{order!r} is not an order of every prompt's demonstrations, counted from 0.")
+        return self._derived(self.origin.reordered(list(order)))
+
+    def other_orders(self, count: int, seed: int = 0) -> list[list[int]]:
+        """Distinct random orders other than the given one: ``count`` of them, or all that there are."""
+        shots, rng = (
+            whole_number("The number of demonstrations", int(self.shots.min()), 2),
+            random.Random(seed),
+        )
+        orders = {tuple(range(shots)): None}
+        while len(orders) < min(count + 1, math.factorial(shots)):
+            orders[tuple(rng.sample(range(shots), shots))] = None
+        return [list(order) for order in orders][1:]
 
     def zero_shot(self) -> Prompts:
         """The same queries with no demonstrations."""

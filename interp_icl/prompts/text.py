@@ -81,10 +81,7 @@ class TextOrigin(TokenOrigin):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
             rng = random.Random(repr((seed, item.demonstrations)))
             inputs, labels = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
-            if kind == "another order":
-                inputs, labels = ([*side] for side in zip(*_reordered(item.demonstrations, rng), strict=True))
-            else:
-                labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
+            labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
         return replace(self, items=items).build()
 
@@ -93,6 +90,12 @@ class TextOrigin(TokenOrigin):
         for item in self.items:
             query, answer = item.demonstrations[shots] if ask_next else (item.query, item.answer)
             items.append(Item(item.demonstrations[:shots], query, answer))
+        return replace(self, items=items).build()
+
+    def reordered(self, order: list[int]) -> Prompts:
+        items = [
+            own._replace(demonstrations=tuple(own.demonstrations[i] for i in order)) for own in self.items
+        ]
         return replace(self, items=items).build()
 
     def place_free(self, prompts: Prompts) -> Prompts:
@@ -141,13 +144,6 @@ class TextOrigin(TokenOrigin):
                     "the more probable. End each answer with a mark such as '.', or use logprob or accuracy."
                 )
         return Choices(correct, None, versions)
-
-
-def _reordered(pairs: Sequence[Pair], rng: random.Random) -> list[Pair]:
-    same = order = list(range(whole_number("The number of demonstrations to reorder", len(pairs), 2)))
-    while order == same:
-        order = rng.sample(same, len(same))
-    return [pairs[index] for index in order]
 
 
 def _deranged(labels: list[str], rng: random.Random) -> list[str]:

@@ -147,6 +147,9 @@ class TokenOrigin:
     def cut(self, shots: int, ask_next: bool) -> Prompts:
         return self.control("shorter" if shots else "zero-shot", 0)
 
+    def reordered(self, order: list[int]) -> Prompts:
+        return self.control("reordered", 0)
+
     def place_free(self, prompts: Prompts) -> Prompts:
         return prompts
 
@@ -154,9 +157,9 @@ class TokenOrigin:
         """Equal for prompts of the same task, if there are several tasks."""
         return None
 
-    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, torch.Tensor]:
+    def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, torch.Tensor]:
         """Prompts that repeat themselves, and the key that each token would copy from, or -1."""
-        prompts = repeated_prompts(model, n, seed=seed)
+        prompts = repeated_prompts(model, len(like), seed=seed)
         index = torch.arange(prompts.roles.shape[1])
         return prompts, (index - (len(index) // 2 - 1)).where(prompts.scored, -1)
 

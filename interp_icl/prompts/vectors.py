@@ -61,9 +61,9 @@ class Reader(NamedTuple):
         return self.layout != "merged" and self.scheme == "causal"
 
     @property
-    def leaves_one_out(self) -> bool:
-        """Whether that output is a prediction from all other examples."""
-        return self.layout != "merged" and self.scheme.startswith("invicl")
+    def hides_own_label(self) -> bool:
+        """Whether that output is a prediction from other examples, though not one that a query would get."""
+        return self.layout != "merged" and self.scheme.startswith(("invicl", "causal/"))
 
     def check(self, dim: int, shots: int) -> None:
         if dim != self.dim:
@@ -223,17 +223,6 @@ class VectorOrigin:
     def control(self, kind: str, seed: int) -> Prompts:
         generator, ys = torch.Generator().manual_seed(seed), self.examples.ys.clone()
         shown = ys[:, : self.shots]
-        if kind == "another order":
-            order = torch.rand(
-                len(ys), whole_number("The number of examples to reorder", self.shots, 2), generator=generator
-            ).argsort(1)
-            order = order.where((order != order.sort(1).values).any(1, keepdim=True), order.flip(1))
-            index = torch.cat([order, torch.arange(self.shots, ys.shape[1]).expand(len(ys), -1)], 1)
-            moved = {
-                n: getattr(self.examples, n)[torch.arange(len(ys))[:, None], index]
-                for n in ("xs", "ys", "noiseless")
-            }
-            return replace(self, examples=replace(self.examples, **moved)).build()
         if kind == "shuffled labels":
             whole_number("The number of examples to shuffle", self.shots, 2)
             order = torch.rand(shown.shape, generator=generator).argsort(1)
@@ -250,6 +239,10 @@ class VectorOrigin:
         asked = [shots] if ask_next else range(self.shots, self.examples.ys.shape[1])
         return replace(self, examples=self.examples.points([*range(shots), *asked]), shots=shots).build()
 
+    def reordered(self, order: list[int]) -> Prompts:
+        queries = range(self.shots, self.examples.ys.shape[1])
+        return replace(self, examples=self.examples.points([*order, *queries])).build()
+
     def place_free(self, prompts: Prompts) -> Prompts:
         return prompts
 
@@ -257,10 +250,9 @@ class VectorOrigin:
         parts = [p.reshape(len(p), -1).double() for p in self.examples.parameters.values()]
         return torch.cat(parts, 1).unique(dim=0, return_inverse=True)[1] if parts else None
 
-    def repeating(self, model: Any, n: int, seed: int) -> tuple[Prompts, Tensor]:
+    def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]:
         """The query repeats the first example's x, so the key to copy from is that example's label."""
-        examples = self.examples.subset([*range(min(n, len(self.examples.ys)))])
-        prompts = replace(self, examples=examples.points([*range(self.shots), 0])).build()
+        prompts = like.arrange(replace(self, examples=self.examples.points([*range(self.shots), 0])).build())
         return prompts, torch.where(
             prompts.scored, prompts.token_at("labels", 0).byte().argmax(1, keepdim=True), -1
         )

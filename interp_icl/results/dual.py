@@ -56,8 +56,8 @@ class DualModel(Result):
         count = self.settings["features"]
         return [
             f"With {f'{count} random features' if count else 'the exact kernel'}, the largest relative error "
-            f"is {self.error.max():.1e}. Agreement is an identity for any weights, and no evidence of "
-            "learning.",
+            f"is {self.error.max():.1e}. With the exact kernel, agreement is an identity for any weights, "
+            "and no evidence of learning.",
             "'update' is the norm of the demonstrations' part, over the sum of the two parts' norms. 'shift' "
             "is the initial part's distance from the zero-shot output, over the sum of their norms.",
             *super().notes(),

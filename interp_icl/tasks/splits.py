@@ -1,14 +1,17 @@
 """One concept's prompts, in parts that have no query in common."""
 
+import math
 import random
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from interp_icl.prompts.core import Prompts, equality_ids, related
+from interp_icl.prompts.templates import Format
 from interp_icl.prompts.text import Pair
 from interp_icl.prompts.vectors import Examples, prompts_for
 from interp_icl.tasks.regression import RegressionTask
@@ -50,6 +53,8 @@ def split(
     kind = type(task)
     if kind not in (TextTask, RegressionTask) or not all(o is None or type(o) is kind for o in others):
         raise ValueError("The tasks must all be icl.TextTask, or all icl.RegressionTask.")
+    if unknown := set(layout) - set(Format.__annotations__):
+        raise ValueError(f"Unknown layout option {min(unknown)!r}. Use template, instruction, chat or bos.")
     if kind is TextTask:
         return _of_pairs(model, task, others, shots, sizes, seed, layout)
     if layout:
@@ -79,23 +84,28 @@ def _of_function(model: Any, task: RegressionTask, shots: int, sizes: Sizes, see
     return [prompts[ids] for ids in torch.arange(total).split(list(sizes))]
 
 
-def pair_parts(task: TextTask, shots: int, seed: int) -> list[list[Pair]]:
-    """Training, validation and test pairs, about 50, 20 and 30%.
+def pair_groups(pairs: Sequence[Pair], seed: int) -> list[list[Pair]]:
+    """In a random order. A pair is with its reverse and with pairs of its input, in any letter case."""
+    pairs, groups = list(dict.fromkeys(pairs)), defaultdict(list)
+    ids = related(*(equality_ids(side) for side in zip(*map(_keys, pairs), strict=True))).tolist()
+    for pair, group in zip(pairs, ids, strict=True):
+        groups[group].append(pair)
+    order = list(groups.values())
+    random.Random(seed).shuffle(order)
+    return order
 
-    A pair, its reverse and other pairs with its input stay together, whatever their letter case.
-    """
-    pairs = list(dict.fromkeys(task.pairs))
-    keys = [_keys(pair) for pair in pairs]
-    group = related(*(equality_ids(side) for side in zip(*keys, strict=True))).tolist()
-    order, fewest = list(dict.fromkeys(group)), max(MIN_PAIRS, 2 * shots + 4)
-    if len(order) < fewest:
+
+def pair_parts(task: TextTask, shots: int, seed: int) -> list[list[Pair]]:
+    """Training, validation and test pairs: about 50, 20 and 30% of the groups."""
+    groups, fewest = pair_groups(task.pairs, seed), max(MIN_PAIRS, 2 * shots + 4)
+    if len(groups) < fewest:
         raise ValueError(
             f"Too few pairs: extracting, choosing and testing on separate ones takes at least {fewest}, and "
-            f"{task.name!r} has {len(order)}. Reversed pairs and repeated inputs count once."
+            f"{task.name!r} has {len(groups)}. Reversed pairs and repeated inputs count once."
         )
-    random.Random(seed).shuffle(order)
-    part = {own: (rank >= 0.5 * len(order)) + (rank >= 0.7 * len(order)) for rank, own in enumerate(order)}
-    return [[pair for pair, own in zip(pairs, group, strict=True) if part[own] == i] for i in range(3)]
+    edges = [math.ceil(share * len(groups)) for share in (0, 0.5, 0.7, 1)]
+    parts = [{pair for group in groups[a:b] for pair in group} for a, b in pairwise(edges)]
+    return [[pair for pair in dict.fromkeys(task.pairs) if pair in part] for part in parts]
 
 
 def _keys(pair: Pair) -> tuple[str, frozenset[str]]:
@@ -113,7 +123,10 @@ def _of_pairs(
         both = own.prompts(model, sizes.clean + sizes.ranking, shots, seed, **layout)
         return both[: sizes.clean], both[sizes.clean :]
 
-    unrelated = min(map(TextTask.builtin, _UNRELATED), key=lambda own: len({*own.pairs} & {*task.pairs}))
+    known = {_keys(pair)[1] for pair in task.pairs}
+    unrelated = min(
+        map(TextTask.builtin, _UNRELATED), key=lambda own: sum(_keys(p)[1] in known for p in own.pairs)
+    )
     asked = test.prompts(model, min(sizes.test, len(test)), shots, seed, shown=training, **layout)
     items = asked.origin.items  # type: ignore[attr-defined]
     return Split(

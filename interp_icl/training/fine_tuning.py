@@ -21,6 +21,7 @@ from interp_icl.prompts.schemes import named_scheme
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, text_prompts
 from interp_icl.settings import settings_class
+from interp_icl.tasks.splits import pair_groups
 from interp_icl.tasks.text import TextTask, draw_items
 from interp_icl.training.config import OptimizerConfig, Schedule
 
@@ -67,7 +68,7 @@ class FineTuneConfig(Schedule):
         if (folder := Path(self.base).expanduser()).is_dir():  # so that the run opens from anywhere
             object.__setattr__(self, "base", str(folder.resolve()))
         for name, pairs in self.tasks.items():
-            if len(set(TextTask(pairs).pairs)) < 2 * self.shots + 2:
+            if len(pair_groups(TextTask(pairs).pairs, 0)) < 2 * self.shots + 2:
                 raise ValueError(f"Too few pairs: {name!r} needs at least {2 * self.shots + 2}.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,9 +85,10 @@ class LanguageObjective:
         self.frozen = [m for m in self.network.modules() if not any(w.requires_grad for w in m.parameters())]
         rng, self.pairs, held = random.Random(config.seed), [], []
         for pairs in config.tasks.values():
-            order = rng.sample(list(dict.fromkeys(pairs)), len(set(pairs)))
-            held.append(order[: max(1, len(order) // _VALIDATION_SHARE)])
-            self.pairs.append(order[len(held[-1]) :])
+            groups = pair_groups(pairs, config.seed)
+            cut = max(1, len(groups) // _VALIDATION_SHARE)
+            held.append([pair for group in groups[:cut] for pair in group])
+            self.pairs.append([pair for group in groups[cut:] for pair in group])
         sources = [(held[i % len(held)], self.pairs[i % len(held)]) for i in range(_VALIDATION_PROMPTS)]
         items = [draw_items(*own, 1, config.shots, rng)[0] for own in sources]
         size = config.batch_size

@@ -39,7 +39,7 @@ class Objective:
         if self.reader.classes:  # the mean of noisy numbers is the noiseless one, but classes have no mean
             examples = replace(examples, noiseless=examples.ys)
         origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), shots)
-        return origin.build(also_scored=range(0 if self.reader.leaves_one_out else fewest, shots))
+        return origin.build(also_scored=range(0 if self.reader.hides_own_label else fewest, shots))
 
     def losses(self, prompts: RegressionPrompts) -> Tensor:
         """Squared error over the task's error scale, or cross-entropy, at the scored positions [prompt]."""

@@ -174,3 +174,8 @@ def test_the_default_vector_teaches_smollm_the_past_tense():
     scores = {name: float(values.mean()) for name, values in found.series().items()}
     assert found.works and scores["zero-shot + vector"] > scores[ZERO_SHOT] + 0.4
     assert scores["control: random vector"] < scores[ZERO_SHOT] + 0.1
+
+
+def test_the_control_task_is_not_the_task_in_other_letters(llama):
+    titled = icl.TextTask([(x.title(), y.title()) for x, y in TASK.pairs])
+    assert split(llama, titled, [None], 2, Sizes(), 0, {}).others[0][0].settings["task"] != "antonym"

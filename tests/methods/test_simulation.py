@@ -73,6 +73,8 @@ def test_refusals():
     xs, ys, weights = problem((3, 4, 2))
     with pytest.raises(ValueError, match="outside the approximated range"):
         icl.simulate_gd(100 * xs, ys, weights, activation="sigmoid")
+    with pytest.raises(ValueError, match="raise kink"):
+        icl.simulate_gd(xs, ys, weights, kink=1e-12)
     with pytest.raises(ValueError, match="Lower kink"):
         icl.simulate_gd(1e-9 * xs, ys, weights)
     with pytest.raises(ValueError, match="do not fit together"):

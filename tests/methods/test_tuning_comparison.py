@@ -90,7 +90,7 @@ def test_the_metrics_follow_their_definitions(llama):
         overlap = F.cosine_similarity(p1[common], p2[common], dim=0) / max(1, 10 - len(common)) ** 0.5
         expected += [len(common) / 10, float(overlap)]
         assert report["similarity"].values[:, column, 1].tolist() == pytest.approx(expected, abs=2e-3)
-    other = run(llama, prompts.reordered(1)[1])[2]
+    other = run(llama, prompts.reordered([1, 0])[1])[2]
     tiny.close(report["order"].values[0, 0, 1], torch.stack([p1, other]).std(0).sum())
     assert report["recall"].values[0, 0].isnan().all() and "control: untrained model" in repr(report)
 

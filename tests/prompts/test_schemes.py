@@ -159,7 +159,7 @@ def test_order_sensitivity_against_a_loop(llama):
     found = icl.order_sensitivity(llama, prompts, ["causal", "invicl"], orders=2)
     logits = [
         llama(own.inputs).log_softmax(2).detach() * own.scored[..., None]
-        for own in (prompts, prompts.reordered(1))
+        for own in (prompts, prompts.reordered(*prompts.other_orders(1)))
     ]
     tiny.close(found.values[1, 0], (logits[0] - logits[1]).abs().amax((1, 2)))
     tiny.close(found.values[0, 0], (logits[0].argmax(2) != logits[1].argmax(2)).any(1).float())
@@ -172,3 +172,44 @@ def test_pretrained_models_are_invariant(name):
     model = icl.load_model(name)
     causal, invicl = (icl.evaluate(model, every_order(model), scheme=own).values for own in (None, "invicl"))
     assert invicl.max() - invicl.min() < 1e-3 < 0.05 < causal.max() - causal.min()
+
+
+@pytest.mark.parametrize("name", ["prefix", "bag", "invicl"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_long_prompts_attend_in_blocks_with_the_same_result(name, shared):
+    model = icl.load_model(tiny.hf_model("llama", max_position_embeddings=1024), tokenizer=tiny.tokenizer())
+    prompts = tiny.prompts(model, shots=25, shared=shared).under(name)
+    assert prompts.lengths.max() > 256
+    for positions in ("last", "labels"):
+        options = {"positions": positions, "heads": [(0, 1), (1, 2)]}
+        fast = icl.ablate_heads(model, prompts, **options)
+        assert fast.settings["path"] == "fast"
+        tiny.close(fast.values, icl.ablate_heads(model, prompts, fast=False, **options).values)
+
+
+def test_a_reference_follows_the_prompts_scheme_and_copies_have_their_own_means(llama):
+    prompts = tiny.prompts(llama, n=1, shots=2)
+    assert (
+        icl.ablate_heads(llama, prompts.under("invicl"), method="resample", reference=prompts)
+        .values.abs()
+        .max()
+        < 1e-4
+    )
+    model, one = regression(2, n=1, scheme="invicl")
+    twice = icl.regression_prompts(model, one.xs[:, [0, 0, 2]], one.ys[:, [0, 0, 2]])
+    assert icl.ablate_heads(model, twice, method="mean", reference=twice).values.abs().max() < 1e-10
+
+
+def test_probes_do_not_pass_off_one_scheme_as_another():
+    model, prompts = regression(4, n=60)
+    probes = icl.probe_layers(model, prompts, scheme="invicl")
+    with pytest.raises(ValueError, match="fitted under invicl"):
+        icl.apply_probes(probes, model, prompts)
+    with pytest.raises(ValueError, match="computed from the earlier examples"):
+        icl.probe_layers(model, prompts, icl.learner("averaging"), positions="inputs", scheme="invicl")
+
+
+def test_orders_are_distinct_and_half_precision_gets_no_verdict():
+    model, prompts = regression(3)
+    assert sorted(prompts.other_orders(9)) == [list(order) for order in permutations(range(3))][1:]
+    assert "no verdict" in icl.scheme_properties(model.to(torch.bfloat16), prompts, "causal").explanation
