@@ -1,32 +1,40 @@
-"""Peak memory of head ablation above the loaded model, each job in a new process.
+"""Peak memory above the loaded model, each job in a new process.
 
-python benchmarks/memory.py [--model NAME]
+python benchmarks/memory.py [--model NAME] [--only WORD]
 """
 
 import argparse
 import multiprocessing
+from functools import partial
 
 from measuring import machine, peak_gb
 
 import interp_icl as icl
 
-JOBS = [("last", "zero", 32), ("last", "zero", 320), ("last", "resample", 320), ("all", "zero", 8)]
+LAST, INVICL = partial(icl.ablate_heads, positions="last"), partial(icl.evaluate, scheme="invicl")
+JOBS = {  # the analysis, the prompts and the shots
+    "ablation at last, 32 prompts": (LAST, 32, 10),
+    "ablation at last, 320 prompts": (LAST, 320, 10),
+    "resample ablation at last, 320 prompts": (partial(LAST, method="resample"), 320, 10),
+    "ablation at all, 8 prompts": (icl.ablate_heads, 8, 10),
+    "causal scheme, 8 prompts of 100 shots": (icl.evaluate, 8, 100),
+    "invicl scheme, 8 prompts of 100 shots": (INVICL, 8, 100),
+}
 
 
-def job(name: str, positions: str, method: str, n: int) -> float:
-    model = icl.load_model(name)
-    prompts = icl.TextTask.builtin("antonym").prompts(model, n=n)
+def job(name: str, label: str) -> float:
+    model, (analysis, n, shots) = icl.load_model(name), JOBS[label]
+    prompts = icl.TextTask.builtin("antonym").prompts(model, n, shots)
     sum(weight.sum() for weight in model.parameters())  # weights are mapped from disk until first read
-    return peak_gb(
-        lambda: icl.ablate_heads(model, prompts, positions=positions, method=method, progress=False)
-    )
+    return peak_gb(lambda: analysis(model, prompts, progress=False))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2")
-    model_name = parser.parse_args().model
-    print(f"{machine()}; {model_name}\n\n| Positions | Method | Prompts | Peak GB |\n|---|---|---|---|")
-    for row in JOBS:
+    parser.add_argument("--only", default="", help="only the jobs whose name has this word")
+    args = parser.parse_args()
+    print(f"{machine()}; {args.model}\n\n| Job | Peak GB |\n|---|---|")
+    for row in (label for label in JOBS if args.only in label):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print("| {} | {} | {} | {:.2f} |".format(*row, pool.apply(job, (model_name, *row))), flush=True)
+            print(f"| {row} | {pool.apply(job, (args.model, row)):.2f} |", flush=True)

@@ -1,4 +1,4 @@
-"""What InvICL's doubled input costs, in time and memory.
+"""What InvICL's doubled input costs in time.
 
 python benchmarks/schemes.py [--model NAME]
 """
@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import torch
-from measuring import machine, peak_gb, seconds
+from measuring import machine, seconds
 
 import interp_icl as icl
 
@@ -34,8 +34,3 @@ for n in (1, 32):
     own = task.prompts(model, n=n, shots=10)
     causal, doubled = (seconds(partial(evaluate, own, scheme=name), 3) for name in ("causal", "invicl"))
     print(f"{n} contexts with one query each: {doubled:.2f} s, or {doubled / causal:.2f} times causal")
-
-for n in (2, 8):
-    long = task.prompts(model, n=n, shots=100)
-    causal, doubled = (peak_gb(partial(evaluate, long, scheme=name)) for name in ("causal", "invicl"))
-    print(f"{n} prompts of 100 demonstrations: {doubled:.2f} GB above the weights; causal {causal:.2f} GB")
