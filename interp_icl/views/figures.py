@@ -119,6 +119,9 @@ def curves(
         axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
     if faint is not None:
         axes.plot(x, faint.T, color=COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
+    if ylabel.endswith(("accuracy", "probability", "R²")):  # or noise would fill the picture
+        axes.update_datalim([(x[0], 0), (x[0], 1)])
+        axes.autoscale_view()
     if log_range is not None:
         axes.set(yscale="log", ylim=log_range)
     if mark is not None:

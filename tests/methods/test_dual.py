@@ -97,11 +97,11 @@ def test_the_gap_falls_with_the_root_and_stays_under_its_bound():
     "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-160m"]
 )
 def test_pretrained_heads(name):
-    model = icl.load_model(name)
+    # In float32, the hook_z of Pythia's sharpest heads is itself 1e-2 from exact.
+    model = icl.load_model(name, dtype="float64" if "pythia" in name else None)
     prompts = tiny.prompts(model, n=2, shots=10)
     cache = model.run_with_cache(prompts.inputs, names_filter=lambda hook: hook.endswith("hook_z"))[1]
     z = [cache[f"blocks.{i}.attn.hook_z"][torch.arange(2), prompts.last] for i in range(model.cfg.n_layers)]
     z = torch.cat(z, 1)
     errors = (icl.dual_model(model, prompts).output - z).norm(dim=2) / z.norm(dim=2)
-    print(name, errors.max(), errors.median())
     assert errors.max() < 1e-3
