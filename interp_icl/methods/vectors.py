@@ -175,7 +175,7 @@ class ConceptVector(Result):
         if self.heads:
             best = ", ".join(head_name((i, j)) for i, j in self.heads[:10])
             notes.append(
-                f"It sums {len(self.heads)} heads, by their effect on {self.settings['ranked on']} prompts: "
+                f"It sums {len(self.heads)} heads, ranked on {self.settings['ranked on']} prompts: "
                 f"{best}{', ...' * (len(self.heads) > 10)}."
             )
         held_out = (

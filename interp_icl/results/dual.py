@@ -53,11 +53,11 @@ class DualModel(Result):
         return f"The dual model of {self.settings['model']['name']}{through}"
 
     def notes(self) -> list[str]:
-        count = self.settings["features"]
+        count, error = self.settings["features"], f"the largest relative error is {self.error.max():.1e}"
         return [
-            f"With {f'{count} random features' if count else 'the exact kernel'}, the largest relative error "
-            f"is {self.error.max():.1e}. With the exact kernel, agreement is an identity for any weights, "
-            "and no evidence of learning.",
+            f"With {count} random features, {error}. That measures the approximation of the softmax."
+            if count
+            else f"With the exact kernel, {error}. That is an identity for any weights, and no evidence of learning.",
             "'update' is the norm of the demonstrations' part, over the sum of the two parts' norms. 'shift' "
             "is the initial part's distance from the zero-shot output, over the sum of their norms.",
             *super().notes(),
