@@ -62,7 +62,7 @@ def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
 
 def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
     descend = partial(weights, steps=whole_number("steps", steps, 1), relative=relative)
-    rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 8)
+    rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 16)
     return Learner(_counted(name, steps), _linear(descend), rates)
 
 

@@ -19,6 +19,7 @@ from interp_icl.prompts.vectors import RegressionPrompts, numeric
 from interp_icl.results.grids import LayerFits
 from interp_icl.results.scores import Comparison
 
+_TUNING_PROMPTS = 4096  # with few, the best rate for many steps diverges on some other prompt
 _COVARIANCE_SAMPLE = 200, 500
 
 
@@ -30,7 +31,11 @@ def _algorithms(
     steps: list[int],
 ) -> list[Learner]:
     """Each tuned for its own error, on other tasks."""
-    shots, task, practice = prompts.origin.shots, prompts.origin.task, tuning_examples(prompts, tuning)
+    shots, task, practice = (
+        prompts.origin.shots,
+        prompts.origin.task,
+        tuning_examples(prompts, tuning, _TUNING_PROMPTS),
+    )
     if given is None:
         plain = [learner("gradient-descent", steps=k) for k in steps]
         usual: list[str | Learner] = [*plain, *(learner("gd++", steps=k) for k in steps if k > 1)]
@@ -77,7 +82,7 @@ def compare_algorithms(
         for runner in (engine, Engine(untrained_like(model, seed), **options))
     )
     pairs = {name: (own, other) for name, other in others.items()}
-    pairs[f"control: untrained model and {algorithms[0].name}"] = blank, others[algorithms[0].name]
+    pairs[f"untrained model, {algorithms[0].name}"] = blank, others[algorithms[0].name]
     columns = [
         torch.stack([(a - b).abs(), F.cosine_similarity(slope, other), (slope - other).norm(dim=1)])
         for (a, slope), (b, other) in pairs.values()

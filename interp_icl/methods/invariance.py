@@ -148,7 +148,7 @@ def scheme_properties(
             "interdependent": share.min() == 1,
         }
         verdicts.append(
-            f"{name} is {', '.join(word if true else f'not {word}' for word, true in holds.items())}."
+            f"{name} is {', is '.join(word if true else f'not {word}' for word, true in holds.items())}."
         )
     verdict = f"{' '.join(verdicts)} Changes under about {noise:.0e} count as rounding."
     if weight_like(model).dtype not in _ROUNDING:

@@ -110,12 +110,12 @@ def problem(
     return shown.xs, shown.ys, asked.xs, asked.noiseless
 
 
-def tuning_examples(prompts: RegressionPrompts, tuning: RegressionPrompts | None) -> Examples | None:
+def tuning_examples(
+    prompts: RegressionPrompts, tuning: RegressionPrompts | None, n: int = TUNING_PROMPTS
+) -> Examples | None:
     task, points = prompts.origin.task, prompts.origin.shots + 1
     if tuning is None:
-        return (
-            task.sample(TUNING_PROMPTS, points, prompts.settings["seed"], stream="tuning") if task else None
-        )
+        return task.sample(n, points, prompts.settings["seed"], stream="tuning") if task else None
     if tuning.xs.shape[1] < points or tuning.xs.shape[2] != prompts.xs.shape[2]:
         raise ValueError(f"The tuning prompts need {points} points of {prompts.xs.shape[2]} dimensions.")
     rows = [

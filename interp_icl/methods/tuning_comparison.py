@@ -21,7 +21,6 @@ from interp_icl.prompts.core import Prompts, Role
 from interp_icl.results.base import Result
 from interp_icl.results.report import Report
 from interp_icl.results.scores import Comparison, Scores
-from interp_icl.results.statistics import ratio_terms
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 MEASURES = (
@@ -211,9 +210,9 @@ def _results(
             settings=settings,
         )
 
-    wrong = 1 - right[_ZERO]
-    recall = {name: ratio_terms(own[-2], own[-1]) for name, own in found.items()}
-    recall["baseline: in context, where zero-shot is wrong"] = ratio_terms(wrong * right[_CONTEXT], wrong)
+    wrong = 1 - right[_ZERO]  # prompts outside a share's denominator become NaN
+    recall = {name: own[-2] / own[-1] for name, own in found.items()}
+    recall["baseline: in context, where zero-shot is wrong"] = wrong * right[_CONTEXT] / wrong
     counts = ", ".join(str(int(own[-1].sum())) for own in found.values())
     return {
         "accuracy": comparison(

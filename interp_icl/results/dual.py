@@ -57,7 +57,7 @@ class DualModel(Result):
         return [
             f"With {count} random features, {error}. That measures the approximation of the softmax."
             if count
-            else f"With the exact kernel, {error}. That is an identity for any weights, and no evidence of learning.",
+            else f"With the exact kernel, {error}. That is an identity, and no evidence of learning.",
             "'update' is the norm of the demonstrations' part, over the sum of the two parts' norms. 'shift' "
             "is the initial part's distance from the zero-shot output, over the sum of their norms.",
             *super().notes(),

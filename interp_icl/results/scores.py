@@ -10,11 +10,13 @@ from interp_icl.results.base import Result
 from interp_icl.results.statistics import interval, rate_interval
 from interp_icl.views import figures
 
+_RATES = ("accuracy", "label_accuracy", "flip rate", "Rec2FTP")
+
 
 def summarise(values: Tensor, metric: str) -> pd.DataFrame:
     """The mean and its interval for each row of [row, prompt]."""
-    low, high = (rate_interval if metric in ("accuracy", "label_accuracy") else interval)(values)
-    return pd.DataFrame({"mean": values.double().mean(-1), "low": low, "high": high})
+    low, high = (rate_interval if metric.startswith(_RATES) else interval)(values)
+    return pd.DataFrame({"mean": values.double().nanmean(-1), "low": low, "high": high})
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -82,8 +82,12 @@ def clear_ratio(top: Tensor, bottom: Tensor) -> Tensor:
 
 
 def rate_interval(successes: Tensor) -> tuple[Tensor, Tensor]:
-    """The exact (Clopper-Pearson) interval for 0/1 values. A bootstrap has no width at 0% and 100%."""
-    n, hits, tail = successes.shape[-1], successes.double().sum(-1).numpy(), (1 - CONFIDENCE) / 2
+    """The exact (Clopper-Pearson) interval for 0/1 values, NaN aside. A bootstrap has no width at 0 and 1."""
+    n, hits, tail = (
+        (~successes.isnan()).sum(-1).numpy(),
+        successes.double().nansum(-1).numpy(),
+        (1 - CONFIDENCE) / 2,
+    )
     low = torch.as_tensor(stats.beta.ppf(tail, hits, n - hits + 1))
     high = torch.as_tensor(stats.beta.ppf(1 - tail, hits + 1, n - hits))
     return low.nan_to_num(0.0), high.nan_to_num(1.0)

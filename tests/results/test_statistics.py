@@ -4,6 +4,7 @@ import torch
 from scipy import stats
 
 from interp_icl.results import statistics
+from interp_icl.results.scores import summarise
 
 
 def noise(*shape):
@@ -33,3 +34,8 @@ def test_one_real_effect_among_a_thousand_passes_at_the_default_count():
     values = noise(1024, 64)
     values[7] += 1
     assert (statistics.q_values(statistics.p_values(values)) <= 0.05).nonzero().tolist() == [[7]]
+
+
+def test_a_rate_counts_only_the_prompts_in_its_denominator():
+    row = summarise(torch.tensor([[1.0, torch.nan, torch.nan]]), "Rec2FTP").iloc[0]
+    assert row.tolist() == pytest.approx([1, 0.025, 1])
