@@ -13,6 +13,7 @@ from torch import Tensor
 from interp_icl.checks import one_of, positive, whole_number
 from interp_icl.learners import linear, nonlinear
 
+_DIVERGED = 100  # times the error of predicting zero
 _CHUNK_NUMBERS = 2**20  # prompts go through a learner in groups of about this size, to stay in the cache
 
 
@@ -23,12 +24,15 @@ class Learner:
     Attributes:
         settings: The values to choose from; a single one needs no tuning.
         width: About how many numbers it holds for each example, beyond the inputs.
+        margin: Tuning passes over a setting if the one this many places on diverges. The best rate on some
+            prompts lies at the edge of stability, and would diverge on others.
     """
 
     name: str
     fit: Callable[[Tensor, Tensor, Tensor, Sequence[Any]], Tensor]
     settings: Sequence[Any] = (None,)
     width: int = 0
+    margin: int = 0
 
     def predict(self, xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
         """Predictions [setting, prompt, query] in float64. With no examples, they are zero."""
@@ -47,7 +51,13 @@ class Learner:
     def tuned(self, xs: Tensor, ys: Tensor, queries: Tensor, targets: Tensor) -> tuple[Learner, float]:
         """The learner with the setting that has the least squared error here, and that error."""
         errors = (self.predict(xs, ys, queries) - targets).square().mean((1, 2)).nan_to_num(torch.inf)
-        return self.fixed(self.settings[int(errors.argmin())]), float(errors.min())
+        risky = errors[self.margin :] > _DIVERGED * targets.square().mean()
+        best = int(
+            errors.index_fill(0, risky.nonzero()[:, 0], torch.inf).argmin()
+            if self.margin
+            else errors.argmin()
+        )
+        return self.fixed(self.settings[best]), float(errors[best])
 
 
 def _linear(weights: Callable[[Tensor, Tensor, Any], Tensor]) -> Callable[..., Tensor]:
@@ -63,7 +73,7 @@ def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
 def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
     descend = partial(weights, steps=whole_number("steps", steps, 1), relative=relative)
     rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 16)
-    return Learner(_counted(name, steps), _linear(descend), rates)
+    return Learner(_counted(name, steps), _linear(descend), rates, margin=0 if relative else 2)
 
 
 def _counted(name: str, steps: int) -> str:

@@ -117,6 +117,8 @@ def curves(
             x, line[:, 0], ".-", color=colour, linewidth=width, label=literal(name), zorder=2 + (not index)
         )
         axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
+        if len(x) == 1:  # a band would have no width
+            axes.vlines(x, line[:, 1], line[:, 2], color=colour)
     if faint is not None:
         axes.plot(x, faint.T, color=COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
     if ylabel.endswith(("accuracy", "probability", "R²")):  # or noise would fill the picture
