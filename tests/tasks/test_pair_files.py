@@ -2,12 +2,15 @@ import csv
 import datetime
 import io
 import json
+import tracemalloc
+import zipfile
 
 import openpyxl
 import pandas as pd
 import pytest
 
 import interp_icl as icl
+from interp_icl.tasks import pair_files
 
 PAIRS = [("NA", "null"), ("007", "TRUE"), ("{x}", "a, b; c"), ("café", '咖啡 "x"'), ("=1+1", "1.50")]
 RECORDS = [{"Output": y, "id": i, "INPUT": x} for i, (x, y) in enumerate(PAIRS)]
@@ -37,6 +40,8 @@ def test_tables_as_people_save_them(tmp_path, separator, header, above):
         {"data": RECORDS},
         pd.DataFrame(RECORDS).to_dict(),
         pd.DataFrame(RECORDS).to_dict("index"),
+        pd.DataFrame(RECORDS).to_dict("split"),
+        pd.DataFrame(PAIRS, columns=["word", "opposite"]).to_dict(),
         {"input": [*dict(PAIRS)], "output": [*dict(PAIRS).values()]},
     ],
 )
@@ -106,6 +111,21 @@ def test_workbooks(tmp_path):
         ("p.csv", "Pairs, second try\nword,opposite\nup,down\n", "could be a title or the header"),
         ("p.tsv", 'input\toutput\n"\tquote\na\tb\ninch\t"\n', "quotation mark"),
         ("p.json", '{"hot": ["cold"], "up": ["down"]}', "a list or an object"),
+        ("p.ods", "x", "Save it as .xlsx"),
+        ("p.csv", "input,output\na,b".encode("utf-16-le"), "NUL byte, as UTF-16"),
+        ("p.csv", "w,o\nup,down\n# hot,cold\nbig,small\n", "line 3 could be a comment"),
+        ("p.csv", "# by me,2024\nw,o\nup,down\n", "line 1 could be a comment"),
+        ("p.csv", "w,o\na;b,c\nd;e,f\n", "separator could be ',' or ';'"),
+        ("p.csv", "1,2\n2,3\n3,4\n", "line 1.*--no-header"),
+        ("p.csv", ",capital\nFrance,Paris\nItaly,Rome\n", "line 1.*lacks its first name"),
+        ("p.csv", "w,o\na,b\nc,d\nTotal,2\n", "could be a total"),
+        ("p.csv", "w;o\na;1,5\nc;4\nTotal;5,5\n", "could be a total"),
+        ("p.csv", "w,o\na,#N/A\n", "line 2.*spreadsheet error #N/A"),
+        pytest.param("p.csv", "w,o\na," + "x" * 200_000, "line 2 has a cell of more than", id="long"),
+        pytest.param("p.json", "[" * 100_000, "nested too deeply", id="deep"),
+        ("p.json", '[{"input": "a", "Input": "z", "output": "b"}]', "given twice"),
+        ("p.json", '[{"input": "\\ud83d", "output": "b"}]', "middle of a character"),
+        ("p.json", '{"input": ["a", "b"], "output": ["c"]}', "differ in length"),
         ("p.pdf", "x", "must end in"),
     ],
 )
@@ -120,3 +140,122 @@ def test_no_pair_is_lost_or_cut_in_the_wrong_place(tmp_path):
     assert read(tmp_path, "p.csv", "x,y\na,b\ninput,output\n", columns=("x", "y"))[1] == ("input", "output")
     with pytest.raises(ValueError, match="line 1 has only one cell"):
         read(tmp_path, "p.csv", "a,\nb,c\n", header=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "sep=:\r\nw:o\r\n007:thé\r\nup:down\r\n"),
+        ("p.csv", "w,o,,\r007,thé,,\rup,down,,\r"),
+        ("p.csv", "w,o\n\xa0007\u200b,the\u0301\xa0\nup,down\n"),
+        ("p.csv", 'w,o\n="007",thé\n"=""up""",down\n'),
+        ("p.csv", ",w,o\n0,007,thé\n1,up,down\n"),
+        ("p.csv", ",0,1\n0,007,thé\n1,up,down\n"),
+        ("p.csv", "Unnamed: 0,w,o\n0,007,thé\n1,up,down\n"),
+        ("p.csv", "\ufeffinput,output\n007,thé\n\ufeffinput,output\nup,down\n"),
+        ("p.csv", "# by me, today\ninput,output\n007,thé\n# more\nup,down\n"),
+        ("p.csv", "# input,output\n007,thé\nup,down\n"),
+        ("p.txt", "| input | output |\n|---|---|\n| 007 | thé |\n| up | down |\n"),
+        ("p.json", '["007", "thé"]\n["up", "down"]\n'),
+        ("p.jsonl", '[["007", "thé"],\n["up", "down"]]\n'),
+        ("p.json", '{"w": {"0": "007", "1": "up"}, "o": {"1": "down", "0": "thé"}}'),
+    ],
+)
+def test_other_spellings_of_the_same_pairs(tmp_path, name, content):
+    assert read(tmp_path, name, content) == [("007", "thé"), ("up", "down")]
+
+
+def test_pairs_that_only_look_like_something_else(tmp_path):
+    content = 'w,o\n#fff,\u2126\n"# a",="#N/A"\n1\xa0000,x\ntotal,5\n'
+    assert read(tmp_path, "p.csv", content) == [
+        ("#fff", "\u2126"),
+        ("# a", "#N/A"),
+        ("1\xa0000", "x"),
+        ("total", "5"),
+    ]
+    assert read(tmp_path, "p.csv", "w,o\n# A,a\n# B,b\n") == [("# A", "a"), ("# B", "b")]
+    assert read(tmp_path, "p.csv", "sep=,\n1;2,3\n", header=False) == [("1;2", "3")]
+    assert read(tmp_path, "p.csv", "2019,2020\n1,2\n", columns=("2019", "2020")) == [("1", "2")]
+    assert read(tmp_path, "p.json", '{"output": "input", "a": "b"}') == [("output", "input"), ("a", "b")]
+    assert read(tmp_path, "p.json", '{"input": "a", "output": "b"}') == [("a", "b")]
+    assert read(tmp_path, "p.json", '[["input", "output"]]', header=False) == [("input", "output")]
+
+
+def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    pairs = read(tmp_path, "p.csv", "w,o\na,b\n")
+    assert icl.TextTask.from_file("~/p.csv").pairs == pairs
+
+
+def workbook(*rows):
+    book = openpyxl.Workbook()
+    for row in [("input", "output"), *rows]:
+        book.active.append(row)
+    return book
+
+
+def saved(book, *edits):
+    """A workbook's bytes, with replacements in its XML."""
+    plain, edited = io.BytesIO(), io.BytesIO()
+    book.save(plain)
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(edited, "w", zipfile.ZIP_DEFLATED) as target:
+        for name in source.namelist():
+            part = source.read(name).decode().replace("<v></v>", "<v />").replace("<v/>", "<v />")
+            for old, new in edits:
+                part = part.replace(old, new)
+            target.writestr(name, part)
+    return edited.getvalue()
+
+
+def test_formulas_give_their_saved_results(tmp_path):
+    book = workbook(("a", "b"), ("=1-1", "=2-2"), ("c", "d"))
+    zeros, calculated = ("<v />", "<v>0</v>"), ('fullCalcOnLoad="1"', "")
+    assert read(tmp_path, "p.xlsx", saved(book, zeros, calculated)) == [("a", "b"), ("0", "0"), ("c", "d")]
+    assert read(tmp_path, "p.xlsx", saved(book, ("><f>", ' t="str"><f>'))) == [("a", "b"), ("c", "d")]
+    for content in (saved(book), saved(book, zeros)):
+        with pytest.raises(ValueError, match=r"row 3.*formula with no saved result"):
+            read(tmp_path, "p.xlsx", content)
+
+
+def test_workbook_cells_read_as_they_are_shown(tmp_path):
+    book = workbook((2.5, 1.005), (0.00001, "a_x000D_\nb"), (-7, 0.1 + 0.2))
+    for cell, number_format in {"A2": "0", "B2": "0.00", "A4": "000"}.items():
+        book.active[cell].number_format = number_format
+    assert read(tmp_path, "p.xlsx", saved(book)) == [("3", "1.01"), ("0.00001", "a\nb"), ("-007", "0.3")]
+    with pytest.raises(ValueError, match=r"row 2.*spreadsheet error #REF!"):
+        read(tmp_path, "p.xlsx", saved(workbook(("a", "#REF!"))))
+    with pytest.raises(ValueError, match="damaged"):
+        read(tmp_path, "p.xlsx", saved(book, ("</sheetData>", "")))
+
+
+def test_a_hidden_sheet_never_wins_over_a_visible_one(tmp_path):
+    book = workbook(("a", "b"))
+    hidden = book.copy_worksheet(book.active)
+    hidden["A2"], hidden.sheet_state = "old", "hidden"
+    assert read(tmp_path, "p.xlsx", saved(book)) == [("a", "b")]
+    assert read(tmp_path, "p.xlsx", saved(book), sheet=hidden.title) == [("old", "b")]
+    book.active["A1"] = "word"
+    with pytest.raises(ValueError, match="Choose with sheet="):
+        read(tmp_path, "p.xlsx", saved(book))
+
+
+def test_size_limits(tmp_path, monkeypatch):
+    with (tmp_path / "p.csv").open("wb") as file:
+        file.truncate(pair_files.MAX_BYTES + 1)
+    with pytest.raises(ValueError, match="larger than the limit of 200 MB"):
+        icl.TextTask.from_file(tmp_path / "p.csv")
+    monkeypatch.setattr(pair_files, "MAX_UNPACKED_BYTES", 2**20)
+    with pytest.raises(ValueError, match="unpacks to more than"):
+        read(tmp_path, "p.xlsx", saved(workbook(("a", "b")), ("<sheetData>", "<sheetData>" + " " * 2**20)))
+
+
+def test_ragged_records_take_memory_in_proportion_to_the_file(tmp_path):
+    content = json.dumps([{"input": "a", "output": "b", f"note {i}": "c"} for i in range(2000)])
+    read(tmp_path, "p.json", '[["a", "b"]]')  # so that imports are not counted
+    tracemalloc.start()
+    try:
+        assert read(tmp_path, "p.json", content) == [("a", "b")] * 2000
+        assert tracemalloc.get_traced_memory()[1] < 100 * len(content)
+    finally:
+        tracemalloc.stop()
