@@ -1,5 +1,7 @@
+from .cluster import alone as alone
 from .engine.edits import Edit as Edit
 from .engine.edits import editing as editing
+from .engine.journal import resumable as resumable
 from .learners.catalog import Learner as Learner
 from .learners.catalog import learner as learner
 from .methods.ablation import ablate_groups as ablate_groups
@@ -62,6 +64,7 @@ from .methods.regret import series_regret as series_regret
 from .methods.regret import study_regret as study_regret
 from .methods.simulation import simulate_gd as simulate_gd
 from .methods.sparsity import weight_sparsity as weight_sparsity
+from .methods.support import check_model as check_model
 from .methods.tuning_comparison import compare_fine_tuning as compare_fine_tuning
 from .methods.tuning_comparison import fine_tuned as fine_tuned
 from .methods.vectors import ConceptVector as ConceptVector
@@ -103,6 +106,7 @@ from .results.report import Report as Report
 from .results.scores import Comparison as Comparison
 from .results.scores import Scores as Scores
 from .results.simulation import Simulation as Simulation
+from .results.support import Support as Support
 from .stored import load_result as load_result
 from .tasks.regression import RegressionTask as RegressionTask
 from .tasks.text import TextTask as TextTask

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+MAX_RESULT = 2_000_000_000
+
 
 def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
     """Refuse a value that is not among the allowed names."""
@@ -29,3 +31,12 @@ def positive(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
     return float(value)
+
+
+def check_result_size(numbers: int) -> None:
+    """Refuse a result that would not fit in memory, before the work."""
+    if numbers > MAX_RESULT:
+        raise ValueError(
+            f"That result would hold {numbers:,} numbers, and the limit is {MAX_RESULT:,}. "
+            "Use fewer prompts, heads or layers."
+        )

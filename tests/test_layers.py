@@ -6,6 +6,7 @@ from pathlib import Path
 import interp_icl
 
 LAYERS = [
+    "__main__",
     "cli stored",
     "methods",
     "training",

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from interp_icl.cli.ablate import ablate
+from interp_icl.cli.check import check
 from interp_icl.cli.circuits import circuits
 from interp_icl.cli.concepts import concept, regret
 from interp_icl.cli.descent import dual, gradients
@@ -28,6 +29,7 @@ app.command()(regret)
 app.command()(dual)
 app.command()(gradients)
 app.command()(invariance)
+app.command()(check)
 
 
 @app.callback()

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Option
 
 if TYPE_CHECKING:
     from interp_icl.results.report import Report
 
-Out = Annotated[Path | None, Option(metavar="DIR", help="Save the results and report.html here.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="Save the results and report.html here. A stopped sweep goes on.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in an existing --out.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of text.")]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ...")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ... Under a launcher, cuda is each process's own.")]
 Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
 Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default: its latest]")]
 Metric = Annotated[
@@ -26,14 +29,33 @@ Memory = Annotated[float, Option(help="Working memory to plan for, above the wei
 
 def check_out(out: Path | None, overwrite: bool) -> None:
     """Refuse a bad ``--out`` before any work is done."""
+    from interp_icl import cluster
     from interp_icl.results.storage import check_free
 
-    if out is not None:
-        check_free(out, overwrite)
+    cluster.from_first(lambda: None if out is None else check_free(out, overwrite))
 
 
-def deliver(report: Report, out: Path | None, overwrite: bool, as_json: bool) -> None:
-    """Print a report and save it. Each happens even if the other fails."""
+def say(text: object, file: TextIO | None = None) -> None:
+    """Print, in the first process only."""
+    from interp_icl import cluster
+
+    if cluster.rank() == 0:
+        print(text, file=file)
+
+
+def deliver(job: Callable[[], Report], out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Make a report, going on from any unfinished sweeps in ``out``; then save and print it."""
+    import interp_icl as icl
+    from interp_icl import cluster
+    from interp_icl.results.storage import PROGRESS
+
+    with icl.resumable(out and out / PROGRESS):
+        report = job()
+        cluster.from_first(lambda: _publish(report, out, overwrite, as_json))
+
+
+def _publish(report: Report, out: Path | None, overwrite: bool, as_json: bool) -> None:
+    """Saving and printing each happen even if the other fails."""
     try:
         if out is not None:
             report.save(out, overwrite=overwrite)

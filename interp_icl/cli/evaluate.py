@@ -1,5 +1,6 @@
 """``interp-icl eval``"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -38,8 +39,16 @@ def evaluate(
     icl.Run(Path(model)).about()  # refuses a language model before it is downloaded
     loaded = icl.load_model(model, device=device, step=step)
     own = icl.training_task(loaded, task)
-    report = icl.study_regression(
-        loaded, own, n=n, shots=shots, seed=seed, shifts=shifts, learners=learner or None, scheme=scheme
+    report = partial(
+        icl.study_regression,
+        loaded,
+        own,
+        n=n,
+        shots=shots,
+        seed=seed,
+        shifts=shifts,
+        learners=learner or None,
+        scheme=scheme,
     )
     common.deliver(report, out, overwrite, as_json)
 

@@ -75,7 +75,7 @@ class Inputs:
             model = self.loaded()
             if self.template is not None:  # shells make real line breaks awkward
                 drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
-            print(tasks[0], file=sys.stderr)
+            common.say(tasks[0], sys.stderr)
         return model, tasks, drawing | self.given("shots")
 
     def model_and_prompts(self, *others: str, n: tuple[int, int] | None = None) -> tuple[Any, list[Any]]:
@@ -87,7 +87,7 @@ class Inputs:
         # A second task with the same seed could be the same prompts again.
         prompts = [task.prompts(model, seed=self.seed + index, **drawing) for index, task in enumerate(tasks)]
         prompts = [own.under(self.scheme) for own in prompts]
-        print(prompts[0][0], file=sys.stderr)
+        common.say(prompts[0][0], sys.stderr)
         return model, prompts
 
 
@@ -101,7 +101,7 @@ def command(function: Callable[..., Any] | None = None, *, without: tuple[str, .
     def run(**options: Any) -> None:
         inputs = Inputs(**{parameter.name: options.pop(parameter.name) for parameter in shared})
         common.check_out(inputs.out, inputs.overwrite)
-        common.deliver(function(inputs, **options), inputs.out, inputs.overwrite, inputs.as_json)
+        common.deliver(lambda: function(inputs, **options), inputs.out, inputs.overwrite, inputs.as_json)
 
     ordered = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared[:2], *own, *shared[2:])]
     run.__name__, run.__doc__ = function.__name__, function.__doc__

@@ -47,10 +47,13 @@ def train(
     try:
         run = icl.train(settings, out, resume=resume, start_from=start_from, device=device)
     except KeyboardInterrupt as stop:
-        print(stop, file=sys.stderr)
+        common.say(stop, sys.stderr)
         raise
     common.deliver(
-        icl.Report(f"Run {out.resolve().name}", {"training": run.curve()}, "training"), out, True, as_json
+        lambda: icl.Report(f"Run {out.resolve().name}", {"training": run.curve()}, "training"),
+        out,
+        True,
+        as_json,
     )
 
 
@@ -65,6 +68,6 @@ def demo(
     as_json: common.Json = False,
 ) -> None:
     """Train a small model, evaluate it and ablate its heads. Nothing is downloaded."""
-    common.check_out(out, overwrite or [path.name for path in out.glob("*")] == ["run"])
+    common.check_out(out, overwrite or [path.name for path in out.glob("[!.]*")] == ["run"])
     config = icl.TrainConfig.preset("linear-5d", seed=seed, **({} if steps is None else {"steps": steps}))
-    common.deliver(icl.demo(out / "run", config, device=device), out, True, as_json)
+    common.deliver(lambda: icl.demo(out / "run", config, device=device), out, True, as_json)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from interp_icl.engine.blocks import unembed
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
+from interp_icl.engine.dispatch import Found, Piece
 from interp_icl.engine.metrics import Metric, Scored, default_metric, widen
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
@@ -25,8 +26,13 @@ class _Projection:
 
     def __init__(self, model: Any, site: str, layer: int) -> None:
         self.points = getattr(model.blocks[layer].attn, site).hook_in, hook_point(model, (site, layer))
-        self.inputs: list[Tensor] = []
-        self.steps: list[Tensor] = []
+        self.terms: tuple[Tensor, Tensor] | None = None
+
+    def add(self, inputs: Tensor, steps: Tensor) -> None:
+        """Each [prompt, token, width]."""
+        if self.terms is not None:
+            inputs, steps = torch.cat([self.terms[0], inputs], 1), torch.cat([self.terms[1], steps], 1)
+        self.terms = inputs, steps
 
     def hooks(self) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
         return dict(zip(self.points, (self._read, self._shift), strict=True))
@@ -36,8 +42,8 @@ class _Projection:
         return x
 
     def _shift(self, y: Tensor) -> Tensor:
-        if self.inputs:
-            y = y + (self.x @ torch.cat(self.inputs, 1).mT @ torch.cat(self.steps, 1)).view_as(y).to(y)
+        if self.terms is not None:
+            y = y + (self.x @ self.terms[0].mT @ self.terms[1]).view_as(y).to(y)
         self.y = y if y.requires_grad or not torch.is_grad_enabled() else y.detach().requires_grad_()
         return self.y
 
@@ -81,29 +87,27 @@ def adapted(
         raise ValueError("Fine-tuning takes text prompts that all have the same number of demonstrations.")
     lessons, asked = [prompts.asking(index).zero_shot() for index in range(shots)], prompts.zero_shot()
     longest = max([asked, *lessons], key=lambda own: int(own.lengths.sum()))
-    norms, parts = torch.zeros(len(prompts), shots), []
     engine.note_plain("fine-tuning takes backward passes")
-    with engine.borrowed(asked, []) as advance, replaced(faster_forwards(engine.modules)):
-        for ids in engine.planner.plain(longest, len(model.blocks) * (2 + shots // 8), reads):
-            projections = [_Projection(model, site, i) for i in range(len(model.blocks)) for site in "kv"]
-            with hooked({point: hook for own in projections for point, hook in own.hooks().items()}):
-                for index, lesson in enumerate(lessons):
-                    slopes = _step(engine, Batch(lesson, ids), projections, sizes is not None)
-                    pairs = [(own.x.detach(), g) for own, g in zip(projections, slopes, strict=True)]
-                    size = (
-                        torch.stack([((x @ x.mT) * (g @ g.mT)).sum((1, 2)) for x, g in pairs]).sum(0).sqrt()
-                    )
-                    norms[ids, index] = rate * size.cpu().float() if sizes is None else sizes[ids, index]
-                    factor = (norms[ids, index].to(size) / size).where(size != 0, 0)[:, None, None]
-                    for own, (x, slope) in zip(projections, pairs, strict=True):
-                        own.inputs.append(x)
-                        own.steps.append(factor * slope)
-                    advance(len(ids) / shots)
-                editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
-                outputs = forward(editor, None)
-                editor.finish()
-            parts.append(
-                (ids, metric.compute(outputs, Scored(editor.batch, weight_like(model).device))[0].cpu())
-            )
-    order, values = (torch.cat(column) for column in zip(*parts, strict=True))
-    return values[order.argsort()], norms
+
+    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+        ids, norms = piece.ids, []
+        projections = [_Projection(model, site, i) for i in range(len(model.blocks)) for site in "kv"]
+        with hooked({point: hook for own in projections for point, hook in own.hooks().items()}):
+            for index, lesson in enumerate(lessons):
+                slopes = _step(engine, Batch(lesson, ids), projections, sizes is not None)
+                pairs = [(own.x.detach(), g) for own, g in zip(projections, slopes, strict=True)]
+                size = torch.stack([((x @ x.mT) * (g @ g.mT)).sum((1, 2)) for x, g in pairs]).sum(0).sqrt()
+                norms.append(rate * size if sizes is None else sizes[ids, index].to(size))
+                factor = (norms[-1] / size).where(size != 0, 0)[:, None, None]
+                for own, (x, slope) in zip(projections, pairs, strict=True):
+                    own.add(x, factor * slope)
+                advance(1 / shots)
+            editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
+            outputs = forward(editor, None)
+        values = metric.compute(outputs, Scored(editor.batch, weight_like(model).device))[0]
+        return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
+
+    with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):
+        batches = engine.planner.plain(longest, len(model.blocks) * (2 + shots // 8), reads)
+        found = engine.by_batch(asked, batches, work, (prompts, rate, metric.name, sizes), reads)[0]
+    return found[:, shots:].squeeze(1).clone(), found[:, :shots]

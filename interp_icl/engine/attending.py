@@ -6,7 +6,7 @@ from torch import Tensor
 
 from interp_icl.engine.blocks import Blocks
 from interp_icl.engine.metrics import widen
-from interp_icl.engine.packing import Layout
+from interp_icl.engine.packing import Layout, Listed
 from interp_icl.engine.plain import within
 
 
@@ -40,3 +40,8 @@ class Attending:
 
     def pattern(self, asking: Tensor, keys: Tensor) -> Tensor:
         return self.blocks.pattern(self.layer, self.queries(asking), keys, self.visible(asking))
+
+    def pattern_at(self, tokens: Tensor) -> Tensor:
+        """The weights [token, head, key] of the tokens that a mask [prompt, pos] marks."""
+        asking = Listed.of(tokens)
+        return self.pattern(asking.at, self.keys_and_values()[0]).transpose(1, 2)[asking.valid]

@@ -17,9 +17,9 @@ from interp_icl.models.anatomy import (
     PAIR_SITES,
     SITES,
     Place,
-    check_model,
     hook_point,
     is_live,
+    require_bridge,
     units,
     uses_softmax,
 )
@@ -39,6 +39,13 @@ class Source(ABC):
     @abstractmethod
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         """The values for the ``needed`` tokens of ``batch``, which is the prompts numbered ``ids``."""
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """What decides the values, for ``job_key``."""
+
+    def replacing(self, place: Place, slots: Tensor, old: Tensor) -> None:  # noqa: B027
+        """Told of the activations [variant, token, head, width] that these slots' values are applied to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +132,7 @@ def editing(model: Any, *edits: Edit) -> Iterator[None]:
     Calling the model directly does not go through the engine and is not edited. A block in which no
     analysis ran raises an error, so that this cannot pass unnoticed.
     """
-    check_model(model)
+    require_bridge(model)
     for edit in edits:
         edit.check(model)
     entry = _Standing(model, edits)

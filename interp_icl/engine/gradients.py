@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.engine.borrowing import faster_forwards, replaced
+from interp_icl.engine.dispatch import Found, Piece
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import Metric, MetricLike, Scored, measure, widen
 from interp_icl.engine.placement import Batch, Editor, Reads
@@ -36,9 +37,10 @@ def gradients(
     prompts: Prompts,
     places: Sequence[Place],
     metric: Metric,
-    receive: Callable[[Batch, Tensor, dict[Place, Tensor], list[dict[Place, Tensor]]], None],
-) -> None:
-    """Call ``receive(batch, metric values [prompt, ...], activations, gradients)`` for each batch.
+    summarise: Callable[[Batch, Tensor, dict[Place, Tensor], list[dict[Place, Tensor]]], Tensor],
+    about: Any = None,
+) -> Tensor:
+    """``summarise(batch, metric values, activations, gradients)`` of all batches, each [prompt, ...].
 
     There is one dict of gradients for each number that the metric gives per prompt. Activations and
     gradients have the shape of their hook point. Parameters get no gradient.
@@ -47,22 +49,25 @@ def gradients(
         raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
     model, reads = engine.model, Reads(places, "last", lambda *_: None)
     engine.note_plain("gradients take a whole backward pass")
-    with engine.borrowed(prompts, engine.standing) as advance:
-        for ids in engine.planner.plain(prompts, len(model.blocks), reads):
-            batch = Batch(prompts, ids)
-            editor = _Tapping(model, batch, engine.standing, [], reads)
-            with torch.enable_grad(), replaced(faster_forwards(engine.modules)):
-                values = metric.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
-                editor.finish()
-                if not values.requires_grad:
-                    raise ValueError(f"The metric {metric.name} is not differentiable.")
-                totals, taps = values.reshape(len(ids), -1).sum(0).unbind(), list(editor.taps.values())
-                found = [torch.autograd.grad(t, taps, retain_graph=t is not totals[-1]) for t in totals]
-            activations = {place: tap.detach() for place, tap in editor.taps.items()}
-            receive(
-                batch, values.detach(), activations, [dict(zip(editor.taps, g, strict=True)) for g in found]
-            )
-            advance(len(ids))
+
+    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+        batch = Batch(prompts, piece.ids)
+        editor = _Tapping(model, batch, engine.standing, [], reads)
+        with torch.enable_grad(), replaced(faster_forwards(engine.modules)):
+            values = metric.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
+            editor.finish()
+            if not values.requires_grad:
+                raise ValueError(f"The metric {metric.name} is not differentiable.")
+            totals, taps = values.reshape(len(values), -1).sum(0).unbind(), list(editor.taps.values())
+            found = [torch.autograd.grad(t, taps, retain_graph=t is not totals[-1]) for t in totals]
+        activations = {place: tap.detach() for place, tap in editor.taps.items()}
+        slopes = [dict(zip(editor.taps, own, strict=True)) for own in found]
+        advance(1)
+        return Found(summarise(batch, values.detach(), activations, slopes).cpu()[None])
+
+    with engine.borrowed(prompts, engine.standing):
+        batches = engine.planner.plain(prompts, len(model.blocks), reads)
+        return engine.by_batch(prompts, batches, work, ("gradients", places, metric.name, about))[0]
 
 
 def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: MetricLike) -> Tensor:
@@ -70,11 +75,11 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
 
     Each edit covers a whole layer and gives one row for each of its heads. Row 0 is the exact metric.
     """
-    model, parts = engine.model, []
+    model = engine.model
 
-    def receive(
+    def estimates(
         batch: Batch, values: Tensor, seen: dict[Place, Tensor], grads: list[dict[Place, Tensor]]
-    ) -> None:
+    ) -> Tensor:
         editor = Editor(model, batch, [], [edits], None)
         editor.focus(range(1), torch.arange(batch.prompts.roles.numel()))
         rows = [values[None]]
@@ -83,27 +88,24 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
             shape = (len(values), batch.width, units(model, place), -1)
             slopes = torch.stack([(change * grad[place]).reshape(shape).sum((1, 3)).T for grad in grads], -1)
             rows.append(values + slopes.reshape(-1, *values.shape))
-        parts.append((batch.ids, torch.cat(rows).cpu()))
+        return torch.cat(rows).transpose(0, 1)
 
     def run(version: Prompts, direct: Metric) -> Tensor:
         engine.check(version, edits)
-        parts.clear()
-        gradients(engine, version, [edit.place for edit in edits], direct, receive)
-        return torch.cat([rows for _, rows in parts], 1)[:, torch.cat([ids for ids, _ in parts]).argsort()]
+        places = [edit.place for edit in edits]
+        return gradients(engine, version, places, direct, estimates, edits).transpose(0, 1)
 
     return measure(run, prompts, metric)
 
 
 def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tensor]:
     """A small model's predictions [prompt], and their gradients with respect to the query [prompt, dim]."""
-    network, place, parts = engine.model.original_model, ("resid_pre", 0), []
+    network, place = engine.model.original_model, ("resid_pre", 0)
     reading = engine.model.embed.original_component.weight.detach()[:, : network.reader.dim]
 
-    def receive(batch: Batch, values: Tensor, _: Any, grads: list[dict[Place, Tensor]]) -> None:
-        parts.append((batch.ids, values.cpu(), (grads[0][place][batch.select("last")] @ reading).cpu()))
+    def joined(batch: Batch, values: Tensor, _: Any, grads: list[dict[Place, Tensor]]) -> Tensor:
+        return torch.cat([values[:, None], grads[0][place][batch.select("last")] @ reading], 1)
 
-    gradients(
-        engine, prompts, [place], Metric("prediction", lambda outputs, _: outputs.whole[..., 0]), receive
-    )
-    ids, values, slopes = (torch.cat(column) for column in zip(*parts, strict=True))
-    return values[ids.argsort()].double(), slopes[ids.argsort()].double()
+    prediction = Metric("prediction", lambda outputs, _: outputs.whole[..., 0])
+    found = gradients(engine, prompts, [place], prediction, joined).double()
+    return found[:, 0], found[:, 1:]

@@ -70,7 +70,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class Metric:
-    """``compute`` gives [variant, prompt, ...]."""
+    """``compute`` gives [variant, prompt, ...]. Each has a name of its own, unless that ``is_callers``."""
 
     name: str
     compute: Callable[[Outputs, Scored], Tensor]
@@ -92,7 +92,7 @@ def _logprob(outputs: Outputs, scored: Scored) -> Tensor:
     return scored.total(_token_logprobs(outputs, scored))
 
 
-def _largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
+def largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
     """The largest output and its index [variant, scored token]."""
     maxima = [(block.max(-1), start) for start, block in outputs.blocks()]
     best, block = torch.stack([found.values for found, _ in maxima]).max(0, keepdim=True)
@@ -100,7 +100,7 @@ def _largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
 
 
 def _misses(outputs: Outputs, scored: Scored) -> Tensor:
-    best, guess = _largest(outputs)
+    best, guess = largest(outputs)
     return (guess != scored.targets).to(best).where(~best.isnan(), torch.nan)
 
 
@@ -139,15 +139,15 @@ _FOR_TOKENS = {
 }
 _FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
 # These give [variant, prompt, scored position, ...].
-EACH_SQUARED_ERROR = Metric("squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
-EACH_LOGPROB = Metric("logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
+EACH_SQUARED_ERROR = Metric("each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
+EACH_LOGPROB = Metric("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 EACH_MISS = Metric("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
 EACH_OUTPUT = Metric("output", lambda outputs, scored: scored.each(outputs.whole))
 EACH_CHANGE = Metric("largest change", _change)
 
 ANSWER_AND_PROBABILITIES = Metric("accuracy and probabilities", _answer_and_probabilities)
 """[variant, prompt, 1 + output]: the accuracy, then the distribution at the first scored position."""
-NEXT_TOKEN = Metric("next token", lambda outputs, _: _largest(outputs)[1])
+NEXT_TOKEN = Metric("next token", lambda outputs, _: largest(outputs)[1])
 """For prompts with one scored position."""
 _AMONG_CHOICES = ("label_accuracy", "logit_diff")
 LOWER_IS_BETTER = ("kl", "squared_error")
@@ -164,6 +164,11 @@ def metric_name(metric: MetricLike, prompts: Prompts) -> str:
         "metric for these prompts:", metric, [*_FOR_NUMBERS] if numbers else [*_FOR_TOKENS, *_AMONG_CHOICES]
     )
     return metric
+
+
+def is_callers(name: str) -> bool:
+    """Whether this names a function of the caller's, which may be another one in the next run."""
+    return name.endswith("()")
 
 
 def default_metric(prompts: Prompts) -> Metric:

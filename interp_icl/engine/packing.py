@@ -83,21 +83,27 @@ class Layout:
 class Work:
     """One layer's work for a variant: keys and values for ``changed`` tokens, outputs for ``wanted`` ones.
 
-    All other tokens keep the keys and values of the run without variants.
+    All other tokens keep the keys and values that they have. Only ``known`` ones exist yet; by default all.
     """
 
-    def __init__(self, layout: Layout, changed: Tensor, wanted: Tensor) -> None:
+    def __init__(self, layout: Layout, changed: Tensor, wanted: Tensor, known: Tensor | None = None) -> None:
         changed, wanted = layout.spread(changed), layout.spread(wanted)
         self.rows, self.out_rows = layout.rows(changed), layout.rows(wanted)
         self.tokens, self.out_tokens = layout.tokens[self.rows], layout.tokens[self.out_rows]
         self.out = None if torch.equal(changed, wanted) else torch.searchsorted(self.rows, self.out_rows)
-        real, in_prefix = layout.prompts.real, torch.arange(changed.shape[1]) < layout.shared
+        real = layout.prompts.real if known is None else known
+        in_prefix = torch.arange(changed.shape[1]) < layout.shared
         parts = [(slice(0, 1), in_prefix, in_prefix), (slice(None), ~in_prefix, torch.ones_like(in_prefix))]
         self.segments = [
             _Segment(self, layout, *(m[who] for m in (wanted & asks, real & ~changed & seen, changed & seen)))
             for who, asks, seen in _blocks(layout.prompts, parts, wanted)
             if (wanted[who] & asks).any()
         ]
+
+    def release(self) -> None:
+        """Let go of this layer's unchanged keys and values."""
+        for segment in self.segments:
+            segment.held = -1, []
 
     def narrow(self, tensor: Tensor) -> Tensor:
         """From [variant * changed token, ...] to [variant * wanted token, ...]."""
@@ -160,14 +166,14 @@ class _Pack(NamedTuple):
     triangular: bool
 
 
-class _Listed(NamedTuple):
+class Listed(NamedTuple):
     """The marked positions of each prompt, padded by repeating the first."""
 
     at: Tensor
     valid: Tensor
 
     @classmethod
-    def of(cls, mask: Tensor) -> _Listed:
+    def of(cls, mask: Tensor) -> Listed:
         index = (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
         valid = mask.gather(1, index)
         return cls(index.where(valid, index[:, :1]), valid)
@@ -178,10 +184,10 @@ class _Segment:
 
     def __init__(self, work: Work, layout: Layout, queries: Tensor, kept: Tensor, changed: Tensor) -> None:
         self.batch, self.prompts = layout.batch, layout.prompts
-        self.queries, self.kept, self.changed = (_Listed.of(mask) for mask in (queries, kept, changed))
+        self.queries, self.kept, self.changed = (Listed.of(mask) for mask in (queries, kept, changed))
         self.prompt = torch.arange(len(queries))[:, None]
 
-        def locate(listed: _Listed, among: Tensor) -> Tensor:
+        def locate(listed: Listed, among: Tensor) -> Tensor:
             return torch.searchsorted(among, layout.row[self.prompt, listed.at]).clamp(max=len(among) - 1)
 
         self.kept_rows = layout.row[self.prompt, self.kept.at]
@@ -190,16 +196,16 @@ class _Segment:
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
         self.triangular = self.prompts.is_causal and torch.equal(queries, changed) and not kept.any()
         self._packs: dict[tuple[int | None, int, bool], _Pack] = {}
-        self._held: tuple[int, list[Tensor]] = -1, []
+        self.held: tuple[int, list[Tensor]] = -1, []
 
     def buffers(self, layer: int, unchanged: list[Tensor]) -> list[Tensor]:
         """The layer's unchanged keys and values, gathered once, with room after them for one pack's."""
-        if self._held[0] != layer:
+        if self.held[0] != layer:
             room = self.kept_rows.new_zeros(len(self.kept_rows), self.pack * self.key_rows.shape[1])
-            self._held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
-        return self._held[1]
+            self.held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
+        return self.held[1]
 
-    def _sees(self, keys: _Listed, window: int | None, layer: int) -> Tensor:
+    def _sees(self, keys: Listed, window: int | None, layer: int) -> Tensor:
         allowed = self.prompts.sees(
             self.prompt[:, :, None], self.queries.at[:, :, None], keys.at[:, None], layer
         )

@@ -62,16 +62,25 @@ class Batch:
 class Reads:
     """Activations to keep from the run without variants.
 
-    ``receive`` is called once per batch, with a tensor [selected token, head, width] for each place.
-    ``unedited`` takes each activation as it arrives at its place, before any edit there.
-    ``attention`` gets each layer's ``Attending``, and may return outputs for its heads.
+    Attributes:
+        receive: Called for each batch, in every process, with [selected token, head, width] for each place.
+        summarise: Shrinks each of those first, as soon as it is read and in the process that read it.
+        watch: Gets each layer's ``Attending``. What it names is received as a site of that layer.
+        attention: Gets each layer's ``Attending``, and gives the outputs of its heads.
+        about: Any settings of these functions, on which all processes must agree.
     """
 
     places: Sequence[Place]
     positions: Positions
     receive: Callable[[Batch, dict[Place, Tensor]], None]
-    unedited: bool = False
-    attention: Callable[[Any], Tensor | None] | None = None
+    summarise: Callable[[Batch, Place, Tensor], Tensor] | None = None
+    watch: Callable[[Any], dict[str, Tensor]] | None = None
+    attention: Callable[[Any], Tensor] | None = None
+    about: Any = None
+
+    @property
+    def takes_attention_apart(self) -> bool:
+        return bool(self.watch or self.attention)
 
 
 class Editor:
@@ -142,10 +151,15 @@ class Editor:
         for index, edit in due:
             self._apply(edit, rows if index is None else rows[index : index + 1])
         if reading:
-            seen = by_token.reshape(rows.shape) if self.reads and self.reads.unedited else rows
-            self.kept[place] = seen[0, torch.searchsorted(self._tokens, self.read_tokens)]
+            self.keep(place, rows[0, torch.searchsorted(self._tokens, self.read_tokens)])
         edited = rows.reshape(by_token.shape)
         return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
+
+    def keep(self, place: Place, rows: Tensor) -> None:
+        """Note what was read at a place."""
+        summarise = self.reads.summarise if self.reads else None
+        self.kept[place] = summarise(self.batch, place, rows) if summarise else rows
+        self.fired.add(place)
 
     def _apply(self, edit: Edit, rows: Tensor) -> None:
         """Change ``rows`` [variant, token, head, width] in place."""
@@ -153,7 +167,7 @@ class Editor:
         tokens = self._tokens[hit[:, 0]]
         heads = torch.arange(rows.shape[2]) if edit.heads is None else torch.tensor(edit.heads)
         old = rows[:, hit, heads]
-        value = self._value(edit, tokens, heads, rows).to(old)
+        value = self._value(edit, tokens, heads, rows, old).to(old)
         new = value if edit.operation == "set" else old + value if edit.operation == "add" else old * value
         if edit.site in PAIR_SITES:
             keys = self.batch.prompts.visible(layer=edit.layer) & self.batch.keys(edit)[:, None]
@@ -161,10 +175,12 @@ class Editor:
             new = torch.where(keys.flatten(0, 1)[tokens, None].to(old.device) & inside_window, new, old)
         rows[:, hit, heads] = new
 
-    def _value(self, edit: Edit, tokens: Tensor, heads: Tensor, rows: Tensor) -> Tensor:
+    def _value(self, edit: Edit, tokens: Tensor, heads: Tensor, rows: Tensor, old: Tensor) -> Tensor:
         if isinstance(edit.value, Source):
             tables, slots = self._lookups[edit.value]
-            return tables[edit.place][slots.flatten()[tokens, None], heads]
+            own = slots.flatten()[tokens]
+            edit.value.replacing(edit.place, own, old)
+            return tables[edit.place][own[:, None], heads]
         value = torch.as_tensor(edit.value, dtype=rows.dtype)
         if value.shape not in ((), rows.shape[3:], rows.shape[2:]):
             raise ValueError(
@@ -173,10 +189,9 @@ class Editor:
             )
         return value[heads] if value.ndim == 2 else value
 
-    def finish(self) -> None:
-        """Hand over what was read, after making sure that the model reached every place."""
+    def finish(self) -> dict[Place, Tensor] | None:
+        """Hand over any reads, after making sure that the model reached every place."""
         if silent := self.places - self.fired:
             site, layer = min(silent)
             raise RuntimeError(f"The hook at {site} of layer {layer} never fired on this architecture.")
-        if self.reads:
-            self.reads.receive(self.batch, self.kept)
+        return self.kept if self.reads else None

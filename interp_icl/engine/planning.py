@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp_icl import cluster
 from interp_icl.checks import positive, whole_number
 from interp_icl.engine.edits import Source, Variant
 from interp_icl.engine.packing import downstream
@@ -68,9 +69,11 @@ class Planner:
         rows, lengths = own.sum(1), prompts.lengths
         tail = (changed & own).sum(1) * bool(variants)
         kept = whole.union(looked_up).sum(1) * len({edit.place for edit in looked_up})
+        asking = rows.clamp(min=32)
         if reads:
-            kept += whole.select(reads.positions).sum(1) * len(reads.places)
-        asking = lengths if reads and reads.attention else rows.clamp(min=32)
+            read = whole.select(reads.positions).sum(1)
+            kept += read * (1 if reads.summarise else len(reads.places))
+            asking = lengths if reads.takes_attention_apart else asking.maximum(read)
         attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * asking)
         memory = rows * self.token_bytes + self.item * (
             attention + self.width * (2 * kept + tail * len(variants))
@@ -81,7 +84,7 @@ class Planner:
             (tail, self.chunk_rows),
             (prompts.scored.sum(1), self.output_rows),
         ]
-        for ids in self._batches(lengths, group, limits):
+        for ids in self.batches(lengths, limits, group):
             state = (
                 int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
             )
@@ -97,26 +100,34 @@ class Planner:
             layers_kept * (lengths * self.token_bytes + 4 * pairs)
             + lengths * self.item * self.width * self.cfg.n_layers
         )
-        for site, _ in reads.places if reads else ():
+        for site, _ in reads.places if reads and not reads.summarise else ():
             memory += pairs if site in PAIR_SITES else lengths * self.item * self.width
         # Every prompt is unembedded at each position where any prompt of its batch is scored.
         memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
-        return self._batches(lengths, torch.zeros_like(lengths), limits)
+        return self.batches(lengths, limits)
 
-    def _batches(
-        self, lengths: Tensor, group: Tensor, limits: list[tuple[Tensor, float]]
+    def batches(
+        self, lengths: Tensor, limits: list[tuple[Tensor, float]], group: Tensor | None = None
     ) -> Iterator[Tensor]:
-        """Runs of similar length within one group, as even as the limits on their summed costs allow."""
+        """Runs of similar length within one group, as even as the limits on their summed costs allow.
+
+        The last group is cut so that every process has as many batches.
+        """
+        group = torch.zeros_like(lengths) if group is None else group
         limits = [*limits, (torch.ones_like(lengths), self.options.batch_size or len(lengths))]
         order = (group * (lengths.max() + 1) + lengths).argsort(stable=True)
         share = torch.stack([cost.double() / limit for cost, limit in limits]).amax(0)
-        for members in order.split(group[order].unique_consecutive(return_counts=True)[1].tolist()):
+        groups, made = order.split(group[order].unique_consecutive(return_counts=True)[1].tolist()), 0
+        for members, final in ((own, own is groups[-1]) for own in groups):
+            costs = share[members].cumsum(0)
             while len(members):
-                fits = max(1, int((share[members].cumsum(0) <= 1 + 1e-9).sum()))
-                size = -(-len(members) // -(-len(members) // fits))
+                spent = costs[-len(members)] - share[members[0]]
+                fits = int(torch.searchsorted(costs[-len(members) :], spent + 1 + 1e-9, right=True))
+                count = -(-len(members) // max(1, fits))
+                size = -(-len(members) // (count + final * (-(made + count) % cluster.size())))
                 yield members[:size]
-                members = members[size:]
+                members, made = members[size:], made + 1
 
 
 def _prefix_groups(prompts: Prompts, unsharable: Tensor) -> tuple[Tensor, Tensor]:

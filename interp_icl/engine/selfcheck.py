@@ -1,26 +1,26 @@
 """A model is trusted with the fast path, or with a mask, only after a test on that model."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from interp_icl.engine.borrowing import evaluating, fused_forwards, replaced, unhooked
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast import run_fast
 from interp_icl.engine.placement import Batch, Editor
 from interp_icl.engine.plain import forward, scored_logits
-from interp_icl.models.anatomy import hf_config, weight_like
+from interp_icl.models.agreement import TOLERANCE, distance
+from interp_icl.models.anatomy import hf_config, weight_like, windows
 from interp_icl.prompts.core import Prompts, Role
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
 
-# Distance between the two outputs, relative to their spread.
-_TOLERANCE = {torch.float64: 1e-5, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-
 _LONGEST = 600
+_UNLIMITED_RANGE = ("gpt2", "gpt_neox", "gptj", "llama", "qwen2", "qwen3")
 
 _honours: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 _verdicts: WeakKeyDictionary[nn.Module, dict[Any, tuple[int, str | None]]] = WeakKeyDictionary()
@@ -30,7 +30,7 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     """Why the fast path cannot be used, or None.
 
     The check uses the longest prompt and is repeated for longer ones, so that it also catches a limit on
-    attention's range that the model's config does not declare.
+    attention's range that the model's config does not declare. Where there can be none, a short one will do.
     """
     state = (
         weight_like(model).dtype,
@@ -41,13 +41,14 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     verdicts, lengths = _verdicts.setdefault(model, {}), prompts.lengths
     checked, problem = verdicts.get(state, (0, None))
     if problem is None and checked < int(lengths.max()):
-        longest = prompts[int(lengths.argmax())]
-        if (
-            prompts.rule and prompts.schemes and lengths.max() > _LONGEST
-        ):  # the plain way is quadratic in memory
-            longest = longest.first(int(longest.shots * _LONGEST // lengths.max()))
-        problem = _compare(model, modules, longest)
-        verdicts[state] = int(lengths.max()), problem
+        longest, covers = prompts[int(lengths.argmax())], int(lengths.max())
+        shots = int(longest.shots)
+        if getattr(hf_config(model), "model_type", None) in _UNLIMITED_RANGE and not any(windows(model)):
+            shots, covers = min(shots, 2) if prompts.mask is None else shots, sys.maxsize
+        elif prompts.rule and prompts.schemes and covers > _LONGEST:  # the plain way is quadratic in memory
+            shots = shots * _LONGEST // covers
+        problem = _compare(model, modules, longest.first(shots) if shots < longest.shots else longest)
+        verdicts[state] = covers, problem
     return problem
 
 
@@ -65,20 +66,9 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     except Exception as error:  # whatever an unforeseen architecture raises, the plain way still works
         return f"the fast path cannot run {name} ({type(error).__name__}: {error})"
     plain = forward(Editor(model, batch, [], [[edit]], None), range(1)).whole
-    if (distance := _distance(model, fast, plain)) is not None:
-        return f"the fast path differs from {name}'s own forward pass by {distance:.1e} (relative)"
+    if (gap := distance(fast, plain)) > TOLERANCE[weight_like(model).dtype]:
+        return f"the fast path differs from {name}'s own forward pass by {gap:.1e} (relative)"
     return None
-
-
-def _distance(model: Any, found: Tensor, expected: Tensor) -> float | None:
-    """How far apart two outputs are, if that is more than rounding."""
-    if expected.shape[-1] > 1:  # logits mean the same after a shift
-        found, expected = found - found.mean(), expected - expected.mean()
-    distance = float((found - expected).norm() / expected.norm().clamp(min=1))
-    close = not distance > _TOLERANCE[weight_like(model).dtype] and torch.equal(
-        found.isnan(), expected.isnan()
-    )
-    return None if close else distance
 
 
 def honours_masks(model: Any) -> bool:
@@ -98,7 +88,7 @@ def honours_masks(model: Any) -> bool:
                 found = scored_logits(
                     model, replace(usual, **turned, mask=usual.visible().flip(1, 2))
                 ).float()
-                _honours[inner] = _distance(model, found, expected) is None
+                _honours[inner] = distance(found, expected) <= TOLERANCE[weight_like(model).dtype]
             except (ValueError, RuntimeError, TypeError):  # some cannot take a full mask at all
                 _honours[inner] = False
     return _honours[inner]

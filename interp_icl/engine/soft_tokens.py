@@ -1,6 +1,7 @@
 """Learnt embeddings for the query's template tokens."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,9 @@ class SoftTokens(Source):
     def __init__(self, offsets: Tensor) -> None:
         self.table = F.pad(offsets, (0, 0, 1, 0))[:, None]
 
+    def identity(self) -> Any:
+        return self.table
+
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         slots = _slots(batch)
         return Lookup({EMBEDDING: self.table}, slots.where(slots < len(self.table), 0))
@@ -48,16 +52,14 @@ def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[T
         [offsets], _RATE * float(embedded.float().std()), maximize=not prompts.targets.is_floating_point()
     )
     generator = torch.Generator().manual_seed(seed)
-    total = F.pad(offsets, (0, 0, 1, 0))
 
-    def receive(batch: Batch, _values: Tensor, _seen: object, grads: list[dict[Place, Tensor]]) -> None:
-        total.index_add_(0, _slots(batch.prompts).flatten(), grads[0][EMBEDDING].flatten(0, 1).to(total))
+    def by_slot(batch: Batch, _values: Tensor, _seen: object, grads: list[dict[Place, Tensor]]) -> Tensor:
+        members = F.one_hot(_slots(batch.prompts), len(offsets) + 1)[..., 1:]
+        return members.to(offsets).mT @ grads[0][EMBEDDING].to(offsets)
 
     while True:
         some = prompts[torch.randperm(len(prompts), generator=generator)[:_BATCH]]
-        total.zero_()
         edited = engine.quiet(SoftTokens(offsets).edit())
-        gradients(edited, some, [EMBEDDING], default_metric(prompts), receive)
-        offsets.grad = total[1:] / len(some)
+        offsets.grad = gradients(edited, some, [EMBEDDING], default_metric(prompts), by_slot).mean(0)
         adam.step()
         yield offsets.clone()

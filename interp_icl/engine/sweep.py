@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import time
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
@@ -12,6 +12,8 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from interp_icl import cluster
+from interp_icl.checks import check_result_size
 from interp_icl.engine.borrowing import (
     evaluating,
     faster_forwards,
@@ -19,17 +21,20 @@ from interp_icl.engine.borrowing import (
     has_foreign_hooks,
     replaced,
 )
+from interp_icl.engine.dispatch import Found, Piece, Work, dispatch
 from interp_icl.engine.edits import Edit, Variant, standing_edits
-from interp_icl.engine.fast import entry, run_fast
-from interp_icl.engine.metrics import Metric, MetricLike, Scored, measure
+from interp_icl.engine.fast import run_fast, running_order
+from interp_icl.engine.identity import job_key, model_key
+from interp_icl.engine.metrics import Metric, MetricLike, Scored, is_callers, measure
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import run_plain
 from interp_icl.engine.planning import Options, Planner
 from interp_icl.engine.selfcheck import fast_path_problem, require_masks
-from interp_icl.models.anatomy import PAIR_SITES, check_model, describe_model, weight_like
-from interp_icl.models.memory import prepare_memory, release_memory
-from interp_icl.progress import progress_bar
+from interp_icl.models.anatomy import PAIR_SITES, Place, describe_model, require_bridge, weight_like
+from interp_icl.models.memory import prepare_memory
 from interp_icl.prompts.core import Prompts, check_context
+
+_PLAIN_VARIANTS = 64  # in one piece, so that a stopped sweep loses little
 
 
 class RunOptions(TypedDict, total=False):
@@ -49,7 +54,7 @@ class Engine:
     """
 
     def __init__(self, model: Any, **options: Unpack[RunOptions]) -> None:
-        check_model(model)
+        require_bridge(model)
         if unknown := set(options) - set(RunOptions.__annotations__):
             raise TypeError(f"Unknown option {min(unknown)!r}.")
         self.model, self.options = model, Options(**options)
@@ -58,14 +63,17 @@ class Engine:
         self.modules = list(model.original_model.modules())
         self._paths: dict[str, None] = {}
         self._first_roles: Tensor | None = None
+        self._model_key = functools.cache(functools.partial(model_key, model))
 
     def describe(self, prompts: Prompts) -> dict[str, Any]:
         """What a result records about the model, the prompts and the way they were run."""
-        about = {
+        about: dict[str, Any] = {
             "model": describe_model(self.model),
             "prompts": prompts.describe(),
             "path": "; ".join(self._paths),
         }
+        if cluster.size() > 1:
+            about["processes"] = cluster.size()
         return about | ({"edits": [str(edit) for edit in self.standing]} if self.standing else {})
 
     def sweep(self, prompts: Prompts, variants: Sequence[Variant], metric: MetricLike) -> Tensor:
@@ -83,9 +91,9 @@ class Engine:
         """Pass activations to ``reads.receive``, a batch at a time."""
         self._run(prompts, self.standing, [], None, reads)
 
-    def run_once(self, prompts: Prompts, edits: Variant, metric: Metric | None, reads: Reads) -> Tensor:
-        """Read under further edits, and give the metric of the same pass [1, prompt, ...]."""
-        return self._run(prompts, [*self.standing, *edits], [], metric, reads)
+    def score_and_read(self, prompts: Prompts, metric: Metric, reads: Reads) -> Tensor:
+        """As ``read``, and give the metric of the same pass [prompt, ...]."""
+        return self._run(prompts, self.standing, [], metric, reads)[0]
 
     def quiet(self, *edits: Edit) -> Engine:
         """The same engine without a progress bar and with any further edits, for passes in a larger job."""
@@ -94,14 +102,55 @@ class Engine:
         return other
 
     @contextmanager
-    def borrowed(self, prompts: Prompts, edits: Sequence[Edit]) -> Iterator[Callable[[float], None]]:
-        """Check a job and ready the model for it. Yields a function that counts finished prompts."""
+    def borrowed(self, prompts: Prompts, edits: Sequence[Edit]) -> Iterator[None]:
+        """Check a job and ready the model for it."""
         self.check(prompts, edits)
         standing_edits(self.model, firing=True)
         prepare_memory()
-        with progress_bar(len(prompts), self.options.progress) as bar, evaluating(self.modules):
+        with evaluating(self.modules):
             require_masks(self.model, prompts)
-            yield lambda done: bar.update(min(done, len(prompts) - bar.n))
+            yield
+
+    def by_batch(
+        self,
+        prompts: Prompts,
+        batches: Iterable[Tensor],
+        work: Work,
+        about: Any,
+        reads: Reads | None = None,
+        rows: int = 1,
+        journal: bool = False,
+    ) -> Tensor:
+        """The values [row, prompt, ...] of ``work``, which ``about`` tells from other work."""
+        pieces = [Piece(ids, torch.arange(rows)) for ids in batches]
+        return self._dispatch(prompts, pieces, work, about, reads, rows, journal)
+
+    def _dispatch(
+        self,
+        prompts: Prompts,
+        pieces: list[Piece],
+        work: Work,
+        about: Any,
+        reads: Reads | None,
+        rows: int,
+        journal: bool,
+    ) -> Tensor:
+        device = weight_like(self.model).device
+
+        def receive(ids: Tensor, kept: dict[Place, Tensor]) -> None:
+            assert reads is not None
+            reads.receive(Batch(prompts, ids), {place: own.to(device) for place, own in kept.items()})
+
+        read = reads and (reads.places, reads.positions, reads.about)
+        return dispatch(
+            pieces,
+            work,
+            (rows, len(prompts)),
+            key=functools.cache(lambda: job_key(self._model_key(), prompts, self.standing, about, read)),
+            journal=journal and not has_foreign_hooks(self.modules),
+            progress=self.options.progress,
+            receive=receive,
+        )
 
     def note_plain(self, reason: str) -> None:
         """Record that some of the work took no shortcut."""
@@ -128,14 +177,24 @@ class Engine:
         for edit in edits:
             edit.check(self.model)
 
-    def _obstacle(self, prompts: Prompts, sites: set[str]) -> str | None:
+    def obstacle(self, prompts: Prompts, edits: Sequence[Edit], reads: Reads | None) -> str | None:
+        """Why the fast path cannot do a job, or None. Results record it."""
+        read = {site for site, _ in reads.places} if reads else set()
+        apart = reads is not None and reads.takes_attention_apart
         if not self.options.fast:
-            return "fast=False was given"
-        if has_foreign_hooks(self.modules):
-            return "the model has hooks of the caller's"
-        if not sites.isdisjoint(PAIR_SITES):
-            return "attention scores or patterns are edited or read"
-        return fast_path_problem(self.model, self.modules, prompts)
+            reason: str | None = "fast=False was given"
+        elif has_foreign_hooks(self.modules):
+            reason = "the model has hooks of the caller's"
+        elif any(e.site in PAIR_SITES and (apart or "pattern" in read or not e.hides) for e in edits):
+            reason = "attention scores or patterns are edited"
+        elif "scores" in read:
+            reason = "attention scores are read"
+        else:
+            reason = fast_path_problem(self.model, self.modules, prompts)
+        if reason and apart:
+            raise ValueError(f"This analysis takes attention apart, which is not possible: {reason}.")
+        self._paths[f"plain, because {reason}" if reason else "fast"] = None
+        return reason
 
     def _run(
         self,
@@ -145,56 +204,45 @@ class Engine:
         metric: Metric | None,
         reads: Reads | None,
     ) -> Tensor:
-        order = sorted(range(len(variants)), key=lambda index: entry(variants[index]))
-        variants = [variants[index] for index in order]
+        check_result_size(len(variants) * len(prompts))
+        order, planner, device = running_order(variants), self.planner, weight_like(self.model).device
         edits = [*standing, *(edit for variant in variants for edit in variant)]
-        values, device, planner = torch.empty(0), weight_like(self.model).device, self.planner
-        with self.borrowed(prompts, edits) as advance:
-            sites = {edit.site for edit in edits if not edit.hides}
-            sites |= {site for site, _ in (reads.places if reads else ())}
-            obstacle = self._obstacle(prompts, sites)
-            if reads and reads.attention and (obstacle or any(edit.hides for edit in edits)):
-                reason = obstacle or "attention scores are edited"
-                raise ValueError(f"This analysis takes attention apart, which is not possible: {reason}.")
-            if obstacle is None:
-                self._paths["fast"] = None
-                forwards = fused_forwards(self.modules)
-                jobs = planner.fast(prompts, standing, variants, reads)
+
+        def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+            batch, own = Batch(prompts, piece.ids), [variants[row - 1] for row in piece.rows[1:].tolist()]
+            editor, scored = Editor(self.model, batch, standing, own, reads), Scored(batch, device)
+            sizes = {"chunk_rows": planner.chunk_rows, "output_rows": planner.output_rows}
+            run = (
+                run_plain(editor, advance)
+                if plain
+                else run_fast(editor, advance, **sizes, score=bool(metric))
+            )
+            found = [] if metric else [torch.zeros(1, len(piece.ids))]
+            with replaced(forwards):
+                for indices, outputs in run:
+                    if indices == [-1]:
+                        scored.intact = outputs
+                    if metric:
+                        found.append(metric.compute(outputs, scored).cpu())
+            return Found(torch.cat(found), editor.finish())
+
+        with self.borrowed(prompts, edits):
+            plain = self.obstacle(prompts, edits, reads)
+            forwards = (faster_forwards if plain else fused_forwards)(self.modules)
+            if plain:
+                parts = [range(i, i + _PLAIN_VARIANTS) for i in range(0, len(order) or 1, _PLAIN_VARIANTS)]
+                jobs = [(ids, part) for ids in planner.plain(prompts, 1, reads) for part in parts]
             else:
-                self.note_plain(obstacle)
-                forwards = faster_forwards(self.modules)
-                jobs = ((ids, range(len(variants))) for ids in planner.plain(prompts, 1, reads))
-            released = time.monotonic()
-            for ids, part in jobs:
-                batch = Batch(prompts, ids)
-                editor = Editor(self.model, batch, standing, variants[part.start : part.stop], reads)
-                share = len(ids) * (len(part) / len(variants) if variants else 1)
-
-                def step(fraction: float, share: float = share) -> None:
-                    advance(fraction * share)
-
-                sizes = {"chunk_rows": planner.chunk_rows, "output_rows": planner.output_rows}
-                run = (
-                    run_plain(editor, step)
-                    if obstacle
-                    else run_fast(editor, step, **sizes, score=bool(metric))
-                )
-                scored = Scored(batch, device)
-                with replaced(forwards):
-                    for indices, outputs in run:
-                        if metric is None:
-                            continue
-                        if indices == [-1]:
-                            scored.intact = outputs
-                        found = metric.compute(outputs, scored).cpu()
-                        if not values.numel():
-                            values = found.new_empty(1 + len(variants), len(prompts), *found.shape[2:])
-                        rows = [0 if index < 0 else 1 + order[part.start + index] for index in indices]
-                        values[torch.tensor(rows)[:, None], ids] = found
-                editor.finish()
-                if time.monotonic() - released > 1:  # it costs a few percent of a second to get it again
-                    release_memory()
-                    released = time.monotonic()
+                jobs = list(planner.fast(prompts, standing, [variants[i] for i in order], reads))
+            # The processes do a round of pieces at a time, so those of one round should cost alike.
+            jobs.sort(key=lambda job: job[1].start * (cluster.size() > 1))
+            rows = torch.tensor([-1, *order]) + 1
+            pieces = [Piece(ids, torch.cat([rows[:1], rows[1:][p.start : p.stop]])) for ids, p in jobs]
+            name = metric.name if metric else ""
+            journal = bool(variants) and not is_callers(name)
+            values = self._dispatch(
+                prompts, pieces, work, (standing, variants, name), reads, len(rows), journal
+            )
         if values.isnan().any():
             raise ValueError(
                 "The metric is NaN for some prompts. The model may overflow in its dtype, "

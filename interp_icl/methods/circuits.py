@@ -1,6 +1,6 @@
 """Which heads feed which, and how much do they do alone?"""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.engine import paths
-from interp_icl.engine.metrics import Metric, MetricLike, measure
+from interp_icl.engine.dispatch import Found, Piece
+from interp_icl.engine.metrics import Metric, MetricLike, is_callers, measure
 from interp_icl.engine.sweep import RunOptions
 from interp_icl.methods import ablation, interventions
 from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
@@ -20,7 +21,6 @@ from interp_icl.methods.evaluation import evaluate_controls
 from interp_icl.methods.head_scores import attention_shares, score_heads
 from interp_icl.methods.pruning import retention
 from interp_icl.models.anatomy import is_live
-from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.base import Result
 from interp_icl.results.circuits import Circuit
@@ -52,21 +52,23 @@ def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
     real = [(heads[i], heads[j] if j >= 0 else None) for i, j in edges]
     controls = [(others.get(sender[0]), receiver) for sender, receiver in real]
     wanted = list(dict.fromkeys((sender, to) for sender, to in real + controls if sender))
-    parts = []
-    with progress_bar(len(setup.prompts), setup.engine.options.progress) as bar:
-        for ids in torch.arange(len(setup.prompts)).split(
-            paths.prompts_at_once(setup.engine, setup.prompts, wanted)
-        ):
-            own = setup.subset(ids)
+    engine, prompts, about = setup.engine, setup.prompts, setup.settings()
 
-            def run(version: Prompts, metric: Metric, own: Ablator = own) -> Tensor:
-                return paths.patch_paths(
-                    own.engine.quiet(), version, wanted, lambda h: own.edits([h])[0], metric
-                )
+    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+        own = setup.subset(piece.ids)
 
-            parts.append(measure(run, own.prompts, setup.metric))
-            bar.update(len(ids))
-    rows = torch.cat(parts, 1)
+        def run(version: Prompts, metric: Metric) -> Tensor:
+            return paths.patch_paths(engine.quiet(), version, wanted, lambda h: own.edits([h])[0], metric)
+
+        found = measure(run, own.prompts, setup.metric)
+        advance(1)
+        return Found(found)
+
+    with engine.borrowed(prompts, edits := setup.edits(heads)):
+        engine.obstacle(prompts, [*engine.standing, *edits], None)  # recorded even if no piece runs here
+    batches = paths.batches(engine, prompts, wanted, prompts.select(setup.positions))
+    job, journal = ("paths", wanted, edits, about["metric"]), not is_callers(about["metric"])
+    rows = engine.by_batch(prompts, batches, work, job, rows=1 + len(wanted), journal=journal)
     effects: dict[Any, Tensor] = dict(zip(wanted, rows[1:] - rows[0], strict=True))
     return Circuit(
         values=torch.stack([effects[path] for path in real]),

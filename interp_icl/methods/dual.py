@@ -1,6 +1,5 @@
 """An attention head as one step of gradient descent on a dual model (Ren and Liu)."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interp_icl.checks import whole_number
+from interp_icl.checks import check_result_size, whole_number
 from interp_icl.engine.attending import Attending
 from interp_icl.engine.linearised import held_mlp
 from interp_icl.engine.metrics import widen
@@ -33,26 +32,25 @@ _DRAWS = 200
 
 
 def _watch(
-    engine: Engine, prompts: Prompts, layers: Sequence[int], measure: Callable[[Attending], Sequence[Tensor]]
+    engine: Engine,
+    prompts: Prompts,
+    layers: Sequence[int],
+    measure: Callable[[Attending], Sequence[Tensor]],
+    about: Any = None,
 ) -> dict[int, list[Tensor]]:
     """For each layer, what ``measure`` gives [prompt, ...], and then the heads' outputs at the last token."""
     if prompts.shots.min() < 1:
         raise ValueError("A dual model is trained on the demonstrations, and some prompts have none.")
-    parts: dict[int, list[list[Tensor]]] = defaultdict(list)
-    z = Recording(prompts.token_at("last"))
+    found = Recording(prompts.token_at("last"))
 
-    def look(attending: Attending) -> None:
-        if attending.layer in layers:
-            parts[attending.layer].append(
-                [attending.layout.batch.ids, *(t.cpu() for t in measure(attending))]
-            )
+    def look(attending: Attending) -> dict[str, Tensor]:
+        return {str(i): t for i, t in enumerate(measure(attending))} if attending.layer in layers else {}
 
-    engine.read(prompts, Reads([("z", layer) for layer in layers], z.wanted, z.store, attention=look))
-    joined = {layer: [torch.cat(column) for column in zip(*own, strict=True)] for layer, own in parts.items()}
-    return {
-        layer: [*(tensor[ids.argsort()] for tensor in rest), widen(z.tables["z", layer].cpu())]
-        for layer, (ids, *rest) in joined.items()
-    }
+    engine.read(
+        prompts, Reads([("z", layer) for layer in layers], found.wanted, found.store, watch=look, about=about)
+    )
+    names = [*map(str, range(len(found.tables) // len(layers) - 1)), "z"]
+    return {layer: [widen(found.tables[name, layer].cpu()) for name in names] for layer in layers}
 
 
 def _step(attending: Attending, shots: int, features: int | None, seed: int) -> list[Tensor]:
@@ -82,6 +80,14 @@ def _layers(model: Any, layer: int | None) -> Sequence[int]:
     return range(depth) if layer is None else [whole_number("layer", layer, 0, depth - 1)]
 
 
+def _check_features(model: Any, counts: Sequence[int], seed: int) -> None:
+    whole_number("The number of counts", len(counts), 1), whole_number("seed", seed, 0)
+    for count in counts:
+        whole_number("features", count, 1, MAX_FEATURES)
+    if not uses_softmax(model):
+        raise ValueError("Random features approximate a softmax, and this model's attention has none.")
+
+
 def dual_model(
     model: Any,
     prompts: Prompts,
@@ -102,10 +108,15 @@ def dual_model(
     """
     engine, prompts, layers = Engine(model, **options), prompts.under(scheme), _layers(model, layer)
     if features is not None:
-        whole_number("features", features, 1, MAX_FEATURES), whole_number("seed", seed, 0)
-        if not uses_softmax(model):
-            raise ValueError("Random features approximate a softmax, and this model's attention has none.")
-    found = _watch(engine, prompts, layers, lambda own: _step(own, int(prompts.shots.max()), features, seed))
+        _check_features(model, [features], seed)
+    check_result_size(len(prompts) * len(layers) * engine.planner.width * (int(prompts.shots.max()) + 5))
+    found = _watch(
+        engine,
+        prompts,
+        layers,
+        lambda own: _step(own, int(prompts.shots.max()), features, seed),
+        (features, seed),
+    )
     bare, site = prompts.zero_shot(), "mlp_out" if through_mlp else "z"
     if through_mlp:
         found = _through_mlps(engine, prompts, found)
@@ -153,28 +164,30 @@ def dual_features(
 ) -> Lines:
     """The two errors of random features against their number, each as a mean over heads."""
     engine, counts = Engine(model, **options), sorted(counts)
-    whole_number("The number of counts", len(counts), 1), whole_number("layer", layer, 0)
-    found = [dual_model(model, prompts, layer, features=count, seed=seed, **options) for count in counts]
+    _check_features(model, counts, seed)
 
-    def even(attending: Attending) -> list[Tensor]:
+    def measure(attending: Attending) -> list[Tensor]:
         values = attending.keys_and_values()[1]
         visible = attending.visible(attending.layout.prompts.last[:, None]).to(values)
-        return [(visible @ values / visible.sum(3, keepdim=True))[:, :, 0]]
+        steps = [torch.stack(_step(attending, 0, count, seed)[:2]) for count in counts]
+        return [*torch.stack(steps, 2), (visible @ values / visible.sum(3, keepdim=True))[:, :, 0]]
 
-    mean, z = _watch(engine, prompts, [layer], even)[layer]
+    [(output, kernel, mean, z)] = _watch(
+        engine, prompts, _layers(model, whole_number("layer", layer, 0)), measure, (counts, seed)
+    ).values()
     lines = {
-        "dual against kernel attention": [relative(own.output - own.kernel, own.kernel) for own in found],
-        "kernel attention against softmax": [relative(own.kernel - z, z) for own in found],
-        "even attention against softmax": [relative(mean - z, z)] * len(found),
+        "dual against kernel attention": relative(output - kernel, kernel),
+        "kernel attention against softmax": relative(kernel - z[:, None], z[:, None]),
+        "even attention against softmax": relative(mean - z, z)[:, None].expand(kernel.shape[:3]),
     }
     return Lines.of(
-        {name: torch.stack(errors).mean(2) for name, errors in lines.items()},
+        {name: errors.mean(2).T for name, errors in lines.items()},
         counts,
         labels=["random features", "relative error"],
         heading=f"Random features in layer {layer}",
         explanation="The first error is rounding: that is an identity. The second is the approximation, and "
         "is of no use unless it is below that of even attention. It is conditional on one draw of features.",
-        settings=found[0].settings,
+        settings={"seed": seed} | engine.describe(prompts),
     )
 
 

@@ -1,14 +1,15 @@
 """Summaries of where heads look, over many prompts."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
 from interp_icl.checks import one_of
-from interp_icl.engine.metrics import widen
 from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablator import checked_heads
 from interp_icl.models.anatomy import Place, head_counts
@@ -39,32 +40,35 @@ def _mass(
 
     ``pairs`` gives a mask [prompt, query pos, key pos] for each set. Only ``askers`` that have a pair count.
     """
-    counts, parts = head_counts(engine.model), []
+    counts, found = head_counts(engine.model), Recording(prompts.token_at("last"))
 
-    def receive(batch: Batch, found: dict[Place, Tensor]) -> None:
-        asking = batch.select(askers)
-        owner = asking.nonzero()[:, 0]
-        shape = (len(asking), batch.width, batch.width)
-        keys = torch.stack([mask.expand(shape)[asking] for mask in pairs(batch)], 2).float()
+    @lru_cache(maxsize=1)
+    def keys_of(batch: Batch) -> Tensor:
+        asking, shape = batch.select(askers), (len(batch.ids), batch.width, batch.width)
+        return torch.stack([mask.expand(shape)[asking] for mask in pairs(batch)], 2).float()
 
-        def average(weights: Tensor) -> Tensor:
-            shares = (weights / weights.sum(2, keepdim=True).clamp(min=1e-30)) @ keys
-            sums, tokens = (
-                torch.zeros(len(asking), *part.shape[1:]).index_add_(0, owner, part)
-                for part in (shares, keys.amax(1, keepdim=True))
-            )
-            return (sums / tokens).permute(2, 1, 0)
+    def average(batch: Batch, place: Place, weights: Tensor) -> Tensor:
+        """[prompt, head, set], with even attention as one more head."""
+        asking, keys = batch.select(askers), keys_of(batch).to(weights.device)
+        even = batch.prompts.visible(layer=place[1])[asking][:, None].to(keys)
+        shares = [
+            own @ keys / own.sum(2, keepdim=True).clamp(min=1e-30) for own in (weights.float().abs(), even)
+        ]
+        sums, tokens = (
+            torch.zeros(len(asking), *part.shape[1:]).index_add_(0, asking.nonzero()[:, 0], part.cpu())
+            for part in (torch.cat(shares, 1), keys.amax(1, keepdim=True))
+        )
+        return sums / tokens
 
-        mass = torch.full((keys.shape[2], len(counts), max(counts), len(asking)), torch.nan)
-        for (_, layer), weights in found.items():
-            mass[:, layer, : counts[layer]] = average(widen(weights.cpu()).float().abs())
-        first, later = (average(batch.prompts.visible(layer=i)[asking][:, None].float()) for i in (0, 1))
-        even = torch.stack([first, *[later] * (len(counts) - 1)], 1)
-        parts.append((batch.ids, mass, even.expand_as(mass)))
-
-    engine.read(prompts, Reads([("pattern", layer) for layer in layers if counts[layer]], askers, receive))
-    ids, mass, even = (torch.cat(part, -1) for part in zip(*parts, strict=True))
-    return mass[..., ids.argsort()], even[..., ids.argsort()]
+    places = [("pattern", layer) for layer in layers if counts[layer]]
+    engine.read(prompts, Reads(places, askers, found.store, average))
+    mass, even = torch.full(
+        (2, found.tables[places[0]].shape[2], len(counts), max(counts), len(prompts)), torch.nan
+    )
+    for (_, layer), table in found.tables.items():
+        own = table.cpu().permute(2, 1, 0)
+        mass[:, layer, : counts[layer]], even[:, layer] = own[:, :-1], own[:, -1:]
+    return mass, even
 
 
 def score_heads(

@@ -24,9 +24,9 @@ _RESHUFFLED = "patching from another shuffle of the labels, which carries no map
 def _effects(
     engine: Engine, prompts: Prompts, columns: Sequence[Sequence[Edit]], metric: MetricLike
 ) -> Tensor:
-    """Each edit alone [1, layer, column, prompt]. A column is swept alone, to recompute only its tokens."""
-    sweeps = [engine.sweep(prompts, [[edit] for edit in column], metric) for column in columns]
-    return torch.stack([rows[1:] - rows[0] for rows in sweeps], 1)[None]
+    """Each edit alone [1, layer, column, prompt]."""
+    rows = engine.sweep(prompts, [[edit] for layer in zip(*columns, strict=True) for edit in layer], metric)
+    return (rows[1:] - rows[0]).unflatten(0, (1, -1, len(columns)))
 
 
 def _layer_grid(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from interp_icl import cluster
 from interp_icl.checks import whole_number
 from interp_icl.engine.metrics import widen
 from interp_icl.engine.sources import activations
@@ -18,7 +20,7 @@ from interp_icl.methods.ablator import checked_heads
 from interp_icl.methods.probe_targets import Target, from_examples, resolve
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
-from interp_icl.prompts.core import Prompts, Scheme, related
+from interp_icl.prompts.core import Prompts, Scheme, digest, related
 from interp_icl.results.heads import Head, head_name
 from interp_icl.results.probes import PROBE, SHUFFLED, UNTRAINED, LayerProbes, ProbeMap, predictions
 
@@ -294,11 +296,13 @@ def _fit(states: list[Tensor], target: Target, groups: Tensor, held: Tensor, see
     shuffled, generator = target.values.clone(), torch.Generator().manual_seed(seed)
     for side in (held, ~held):
         shuffled[side] = shuffled[side][torch.randperm(int(side.sum()), generator=generator)]
+    cluster.require_same(lambda: digest(target.values, groups, held, shuffled))
     scored = []
     fitted: dict[str, Any] = {}
     for own, truths in zip(states, ([target.values, shuffled], [target.values]), strict=False):
         shown = [truth[~held] for truth in truths]
-        by_row = [fit_probes(row[~held], shown, groups[~held], len(target.classes)) for row in own]
+        fit = partial(fit_probes, targets=shown, groups=groups[~held], classes=len(target.classes))
+        by_row = [probes for _, probes in cluster.spread((row[~held] for row in own), fit)]
         for truth, probes in zip(truths, zip(*by_row, strict=True), strict=True):
             weights, bias = torch.stack([p.weight for p in probes]), torch.stack([p.bias for p in probes])
             scored.append(_errors(predictions(own, weights, bias, bool(target.classes)), truth, held))

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from interp_icl.checks import positive, whole_number
-from interp_icl.models.anatomy import check_model, describe_model
+from interp_icl.models.anatomy import describe_model, require_bridge
 from interp_icl.results.lines import Lines
 
 
 @torch.no_grad()
 def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)) -> Lines:
     """The share of entries below each threshold in size. The last axis of the result is the layer."""
-    check_model(model)
+    require_bridge(model)
     limits = sorted(positive("Each threshold", value) for value in thresholds)
     whole_number("The number of thresholds", len(limits), 1)
     lines: dict[str, torch.Tensor] = {}

@@ -12,6 +12,7 @@ from interp_icl.checks import positive, whole_number
 from interp_icl.engine.adaptation import adapted
 from interp_icl.engine.metrics import ANSWER_AND_PROBABILITIES, default_metric, widen
 from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablation import split_queries
 from interp_icl.models.anatomy import Place, is_live
@@ -70,24 +71,27 @@ def _run(
 ) -> _Run:
     """In context or, given a rate, fine-tuned. ``span`` is how many tokens each query has."""
     layers, back = range(len(engine.model.blocks)), torch.arange(int(span.max()))
-    parts: list[tuple[Tensor, ...]] = []
+    sites, found = (
+        ("attn_out", "scores"),
+        Recording((prompts if rate is None else prompts.zero_shot()).token_at("last")),
+    )
 
-    def receive(batch: Batch, found: dict[Place, Tensor]) -> None:
-        outputs, scores = (widen(torch.stack([found[s, i] for i in layers], 1).cpu()) for s in sites)
-        keys = (batch.prompts.last[:, None] - back).clamp(min=0)[:, None, None]
-        scores = scores.gather(3, keys.expand(*scores.shape[:3], -1))
-        inside = (back < span[batch.ids, None])[:, None, None] & (scores > -1e4)  # and inside any window
-        parts.append((batch.ids, outputs[:, :, 0], scores.where(inside, 0)))
+    def on_query(batch: Batch, place: Place, rows: Tensor) -> Tensor:
+        rows = widen(rows.cpu())
+        if place[0] != "scores":
+            return rows[:, 0]
+        keys = (batch.prompts.last[:, None] - back).clamp(min=0)[:, None]
+        scores = rows.gather(2, keys.expand(*rows.shape[:2], -1))
+        return scores.where((back < span[batch.ids, None])[:, None] & (scores > -1e4), 0)  # inside any window
 
-    sites = "attn_out", "scores"
-    reads, norms = Reads([(site, i) for site in sites for i in layers], "last", receive), None
+    reads, norms = Reads([(site, i) for site in sites for i in layers], "last", found.store, on_query), None
     if rate is None:
-        values = engine.run_once(prompts, [], ANSWER_AND_PROBABILITIES, reads)[0]
+        values = engine.score_and_read(prompts, ANSWER_AND_PROBABILITIES, reads)
     else:
         values, norms = adapted(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
         _finite(values, rate)
-    ids, outputs, scores = (torch.cat(column) for column in zip(*parts, strict=True))
-    return _Run(values[:, 0], values[:, 1:], outputs[ids.argsort()], scores[ids.argsort()], norms)
+    outputs, scores = (torch.stack([found.tables[site, i] for i in layers], 1).cpu() for site in sites)
+    return _Run(values[:, 0], values[:, 1:], outputs, scores, norms)
 
 
 def _cosine(first: Tensor, second: Tensor, origin: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from interp_icl.engine.edits import Edit, editing
 from interp_icl.engine.metrics import LOWER_IS_BETTER
 from interp_icl.engine.soft_tokens import SoftTokens
 from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import check_model, has_weights
+from interp_icl.models.anatomy import has_weights, require_bridge
 from interp_icl.models.writes import top_tokens
 from interp_icl.prompts.core import Prompts
 from interp_icl.results.base import Result
@@ -84,7 +84,7 @@ class ConceptVector(Result):
         return top_tokens(model, self.vector.view(-1, self.vector.shape[-1])[0], whole_number("k", k, 1))
 
     def _require(self, model: Any) -> None:
-        check_model(model)
+        require_bridge(model)
         own = self.settings["model"]
         if not has_weights(model, self.fingerprint, own["dtype"]):
             raise ValueError(

@@ -8,7 +8,7 @@ from transformer_lens import TransformerBridge
 from transformers import PretrainedConfig
 
 from interp_icl.models.checkpoints import weight_sample
-from interp_icl.models.loading import require_decoder
+from interp_icl.models.pretrained import require_decoder
 
 # In the order in which a block reaches them. ``hook_resid_mid`` is absent on purpose: it is the input of
 # the MLP's norm, so an edit there misses the residual stream. Add to ``attn_out`` instead.
@@ -30,7 +30,7 @@ Place = tuple[str, int]
 """A site and a layer."""
 
 
-def check_model(model: Any) -> None:
+def require_bridge(model: Any) -> None:
     """Refuse anything but a bridged decoder."""
     if not isinstance(model, TransformerBridge):
         raise ValueError(f"Expected a TransformerBridge, not {type(model).__name__}. Use icl.load_model.")
@@ -101,6 +101,8 @@ def describe_model(model: Any) -> dict[str, Any]:
     """What a result records about the model."""
     weight = weight_like(model)
     about = {"name": model.cfg.model_name, "dtype": str(weight.dtype)[6:], "device": str(weight.device)}
+    if model.compatibility_mode:  # its weights are rewritten, which changes what a head's output is
+        about["compatibility_mode"] = True
     if revision := getattr(model.cfg, "revision", None):
         about["revision"] = revision
     if training := getattr(model.cfg, "training_run", None):

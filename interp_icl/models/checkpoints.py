@@ -34,7 +34,7 @@ def kept_steps(folder: Path) -> list[int]:
 
 def write_whole(path: Path, content: bytes) -> None:
     """Replace a file so that a kill, a full disk or a power cut leaves the old one or the new one."""
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
+
+from interp_icl.models.pretrained import pretrained
 
 
 class Tunable:
@@ -13,7 +15,7 @@ class Tunable:
     def __init__(self, base: str, revision: str | None, lora: int, seed: int = 0) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model = AutoModelForCausalLM.from_pretrained(base, revision=revision, dtype=torch.float32)
+            model = pretrained(base, revision, torch.float32)
             self._adapted = _with_adapters(model, lora) if lora else None
         self.original_model = model.eval()  # dropout would need a random state to resume from
         self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision)

@@ -21,6 +21,7 @@ from interp_icl.prompts.roles import Role, Side
 from interp_icl.prompts.schemes import named_scheme, rule_sees
 
 MAX_PROMPTS = 100_000
+MAX_TOKENS_IN_ALL = 200_000_000
 HAND_SET = "A mask set by hand cannot be carried to other prompts. Set it with scheme=."
 
 
@@ -341,4 +342,12 @@ def check_context(length: int, limit: int, what: str = "A prompt") -> None:
         raise ValueError(
             f"{what} has {length} tokens, but the model's context holds {limit}. "
             "Nothing is truncated: use fewer shots or shorter text."
+        )
+
+
+def check_size(count: int, length: int) -> None:
+    """Refuse prompts that would not fit in memory."""
+    if count * length > MAX_TOKENS_IN_ALL:
+        raise ValueError(
+            f"{count:,} prompts of {length:,} tokens are past the limit of {MAX_TOKENS_IN_ALL:,} tokens."
         )

@@ -10,7 +10,16 @@ import numpy as np
 import torch
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.core import MAX_PROMPTS, Choices, Origin, Prompts, Role, check_context, equality_ids
+from interp_icl.prompts.core import (
+    MAX_PROMPTS,
+    Choices,
+    Origin,
+    Prompts,
+    Role,
+    check_context,
+    check_size,
+    equality_ids,
+)
 from interp_icl.prompts.schemes import causal
 from interp_icl.prompts.templates import Piece
 
@@ -85,6 +94,7 @@ def stack(
     """Pad sequences into ``Prompts``. A sequence's final token is a target and never an input."""
     width = max(len(tokens.ids) for tokens in sequences) - 1
     check_context(width, n_ctx)
+    check_size(len(sequences), width)
     shape = (len(sequences), width)
     inputs, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     roles, demos, scored = np.zeros(shape, np.int8), np.full(shape, -1, np.int32), np.zeros(shape, bool)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import pandas as pd
 from torch import Tensor
 
+from interp_icl import cluster
 from interp_icl.results import storage
 from interp_icl.results.statistics import CONFIDENCE
 from interp_icl.views.figures import Picture
@@ -65,14 +66,21 @@ class Result(ABC):
         """This result as part of a page."""
         return Section(self.title(), self.notes(), self.plot(), self.shown())
 
+    @property
+    def written_here(self) -> bool:
+        """Of the processes that made a result together, only the first writes it."""
+        return cluster.rank() == 0 or "processes" not in self.settings
+
     def to_csv(self, path: str | Path) -> None:
         """Write the table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-        write_csv(self.to_frame(), Path(path))
+        if self.written_here:
+            write_csv(self.to_frame(), Path(path))
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a folder that ``load_result`` opens."""
-        with storage.staged(Path(path), overwrite) as folder:
-            self.write(folder)
+        if self.written_here:
+            with storage.staged(Path(path), overwrite) as folder:
+                self.write(folder)
 
     def write(self, folder: Path) -> None:
         """Write the files, with no check of what the folder holds."""

@@ -8,6 +8,7 @@ from typing import Any
 from interp_icl.results import storage
 from interp_icl.results.base import Result
 from interp_icl.views.pages import fragment, page
+from interp_icl.views.tables import write_csv
 
 _PARTS = "parts.json"
 
@@ -39,12 +40,14 @@ class Report:
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write report.html, a table for each result, and the results: the main one at the top."""
+        if not self[self.main].written_here:
+            return
         target, listing = Path(path), Path(path) / _PARTS
         earlier = storage.read_json(listing)["files"] if overwrite and listing.is_file() else []
         with storage.staged(target, overwrite) as folder:
             for name, result in self.results.items():
                 result.write(folder if name == self.main else folder / name)
-                result.to_csv(folder / f"{name}.csv")
+                write_csv(result.to_frame(), folder / f"{name}.csv")
             (folder / "report.html").write_text(self.to_html(), encoding="utf-8")
             files = sorted(
                 file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()

@@ -13,6 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 FORMAT = 1
+PROGRESS = ".progress"
+"""The folder inside ``--out`` that holds unfinished sweeps."""
+_WRITING = ".writing-"
 
 
 def write(folder: Path, stem: str, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
@@ -54,7 +57,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise FileExistsError(f"{nearest} is a file, and the output is a folder. Choose another path.")
-    if not overwrite and folder.exists() and any(folder.iterdir()):
+    if not overwrite and any(not path.name.startswith((PROGRESS, _WRITING)) for path in folder.glob("*")):
         raise FileExistsError(
             f"{folder} already exists. Choose another folder, or overwrite it (--overwrite)."
         )
@@ -69,7 +72,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """
     check_free(folder, overwrite)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as scratch:
         yield Path(scratch)
         for path in [path for path in Path(scratch).rglob("*") if path.is_file()]:
             target = folder / path.relative_to(scratch)

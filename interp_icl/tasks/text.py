@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.core import MAX_PROMPTS, Prompts
+from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE
 from interp_icl.prompts.text import Item, Pair, as_pair, text_prompts
 from interp_icl.tasks.builtin import builtin_pairs
@@ -118,7 +118,8 @@ class TextTask:
         options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
         options["choices"] = [output for _, output in pairs + pool] if choices is None else choices
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        text_prompts(model, draw_items(pairs, pool, 1, shots, random.Random(seed)), **options)
+        one = text_prompts(model, draw_items(pairs, pool, 1, shots, random.Random(seed)), **options)
+        check_size(count, int(one.lengths))
         if shared or shots == 0:
             items = _draw_shared(pairs, pool, shots, rng)
             if n is not None and len(items) < n:

@@ -14,7 +14,6 @@ from torch import Tensor
 from interp_icl.engine.borrowing import faster_forwards, replaced
 from interp_icl.engine.plain import scored_logits
 from interp_icl.engine.selfcheck import require_masks
-from interp_icl.models.loading import decoder_config
 from interp_icl.models.tunable import Tunable
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import named_scheme
@@ -79,7 +78,6 @@ class LanguageObjective:
     """A batch depends on the config and the step alone. Validation asks pairs that are never trained on."""
 
     def __init__(self, config: FineTuneConfig, device: torch.device) -> None:
-        decoder_config(config.base, config.revision)
         self.config, self.model = config, Tunable(config.base, config.revision, config.lora, config.seed)
         self.network = self.model.original_model.to(device)
         self.frozen = [m for m in self.network.modules() if not any(w.requires_grad for w in m.parameters())]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import statistics
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from interp_icl import cluster
 from interp_icl.models import checkpoints
 from interp_icl.models.loading import usable_device
 from interp_icl.models.memory import prepare_memory
@@ -25,6 +24,8 @@ from interp_icl.training.config import TrainConfig
 from interp_icl.training.fine_tuning import FineTuneConfig, LanguageObjective
 from interp_icl.training.objective import Objective
 from interp_icl.training.optimizers import Optimizers
+from interp_icl.training.parallel import shared_loss
+from interp_icl.training.process import stop_requests, threads
 from interp_icl.training.run import LOG, Run, claimed, read_config, require_same
 
 _SAVE_SECONDS = 30
@@ -46,6 +47,8 @@ def train(
 ) -> Run:
     """Train a small model, or fine-tune a language model. Ctrl-C saves, then raises ``KeyboardInterrupt``.
 
+    Under a launcher, the processes share each batch, and ``out`` must be a folder that all of them can read.
+
     Args:
         config: A config, a dict of its settings, a preset's name or a TOML file.
         out: The run folder; by default the first free ``runs/run-N``. A run is never overwritten.
@@ -55,19 +58,30 @@ def train(
             ``config.steps`` counts that run's steps too.
     """
     settings, target = read_config(config), usable_device(device)
-    if out is None:
-        if resume:
-            raise ValueError("resume=True needs out=, the folder of the run.")
-        out = next(path for n in range(1, 10**9) if not (path := Path("runs", f"run-{n}")).exists())
-    run = Run(Path(out))
-    with torch.inference_mode(False), torch.enable_grad():
+    if out is None and resume:
+        raise ValueError("resume=True needs out=, the folder of the run.")
+    cluster.require_same(lambda: repr((settings.to_dict(), out, resume, start_from)))
+    if settings.batch_size < cluster.size():
+        raise ValueError(
+            f"A batch_size of {settings.batch_size} is too small for {cluster.size()} processes."
+        )
+    free = (path for n in range(1, 10**9) if not (path := Path("runs", f"run-{n}")).exists())
+    run = Run(cluster.from_first(lambda: next(free)) if out is None else out)
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as held:
         trainer = _Trainer(settings, run, target)
-        if start_from is not None and not (resume and (run.path / checkpoints.LATEST).exists()):
-            trainer.inherit(Run(Path(start_from)))
-        with claimed(run.path, resume):
+
+        def start() -> None:
+            if start_from is not None and not (resume and (run.path / checkpoints.LATEST).exists()):
+                trainer.inherit(Run(start_from))
+            held.enter_context(claimed(run.path, resume))
             trainer.open()
-            with _threads(trainer.threads), _stop_requests() as stop:
-                trainer.fit(stop, progress)
+
+        cluster.from_first(start)
+        if not trainer.writes:
+            trainer.follow()
+        with threads(trainer.threads), stop_requests() as stop:
+            trainer.fit(stop, progress)
+    cluster.wait()  # for the last save
     return run
 
 
@@ -81,6 +95,7 @@ class _Trainer:
         self.ceiling = _BLOW_UP * max(1.0, self._error()[0])
         self.step, self.first_step, self.seconds, self.threads = 0, 0, 0.0, torch.get_num_threads()
         self.parent: str | None = None
+        self.processes, self.writes = cluster.size(), cluster.rank() == 0
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
         self.mixed = config.precision == "bfloat16" or (config.precision == "auto" and on_gpu)
 
@@ -109,8 +124,7 @@ class _Trainer:
                 about["config"], self.config.to_dict(), f"Cannot resume {folder} with another config"
             )
             if (folder / checkpoints.LATEST).exists() or self.run.rows():
-                self.first_step = about["first_step"]
-                self._restore(folder)
+                self.follow()
                 rows = [json.dumps(row) + "\n" for row in self.run.rows() if row["step"] <= self.step]
                 checkpoints.write_whole(folder / LOG, "".join(rows).encode())
                 return
@@ -123,15 +137,18 @@ class _Trainer:
         )
         checkpoints.write_tensors(folder / checkpoints.LATEST, self._snapshot())
 
+    def follow(self) -> None:
+        """Take the state that the folder holds."""
+        self.first_step = self.run.about()["first_step"]
+        self._restore(self.run.path)
+
     def _restore(self, folder: Path) -> None:
         state = checkpoints.restore(self.network, folder / checkpoints.LATEST)
         if missing := {"seconds", "threads"} - set(state):
             raise ValueError(f"The checkpoint in {folder} lacks the trainer's state {min(missing)!r}.")
-        self.step, self.seconds, self.threads = (
-            int(state["step"]),
-            float(state["seconds"]),
-            int(state["threads"]),
-        )
+        self.step, self.seconds = int(state["step"]), float(state["seconds"])
+        if state.get("processes", 1) == self.processes:  # otherwise sums are in another order anyway
+            self.threads = int(state["threads"])
         if self.step:
             self.optimizers.load(state)
 
@@ -141,61 +158,80 @@ class _Trainer:
             state |= self.optimizers.state() | {
                 "seconds": torch.tensor(self.seconds, dtype=torch.float64),
                 "threads": torch.tensor(self.threads),
+                "processes": torch.tensor(self.processes),
             }
         tensors = checkpoints.stored_weights(self.network) | {
             checkpoints.TRAINER + name: value for name, value in state.items()
         }
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
-    def _update(self) -> float:
-        """One step. Returns the loss, or NaN with nothing changed if the gradient is not finite."""
+    def _update(self, loss_of: torch.nn.Module, stop: threading.Event) -> tuple[float, bool]:
+        """One step. Returns the loss, and whether any process was asked to stop.
+
+        If the gradient is not finite, the loss is NaN and nothing is changed.
+        """
         start = time.perf_counter()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
-            loss = self.objective.losses(self.objective.batch(self.step)).mean()
-        loss.backward()
+            own = loss_of(self.objective.batch(self.step))
+        with cluster.communicating():
+            own.backward()
+        loss, stops = cluster.total([own.item() / self.processes, stop.is_set()])
         self.objective.constrain()  # the gradients, which would count in clipping and in Muon
         if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
-            return float("nan")
+            return float("nan"), bool(stops)
         self.objective.constrain()
         self.step += 1
         self.seconds += time.perf_counter() - start
-        return loss.item()
+        return loss, bool(stops)
 
     def fit(self, stop: threading.Event, progress: bool) -> None:
-        config, latest = self.config, self.run.path / checkpoints.LATEST
         prepare_memory()
-        good, saved_at, losses = self._snapshot(), time.monotonic(), []
-        if not self.run.rows():
+        self._note_good()
+        try:
+            with progress_bar(self.config.steps, progress, initial=self.step) as bar:
+                self._loop(shared_loss(self.objective, self.device), stop, bar)
+        except (ConnectionError, DivergenceError):
+            self._save_good()
+            raise
+
+    def _note_good(self) -> None:
+        self.good_step, self.good = self.step, self._snapshot() if self.writes else {}
+
+    def _save_good(self) -> None:
+        if self.writes:
+            checkpoints.write_tensors(self.run.path / checkpoints.LATEST, self.good)
+
+    def _loop(self, loss_of: torch.nn.Module, stop: threading.Event, bar: Any) -> None:
+        config, saved_at, losses = self.config, time.monotonic(), []
+        if not cluster.from_first(self.run.rows):
             self._record(None)
-        with progress_bar(config.steps, progress, initial=self.step) as bar:
-            while self.step < config.steps:
-                losses.append(self._update())
-                bar.update()
-                stopping, broken = stop.is_set(), losses[-1] != losses[-1]
-                urgent = stopping or self._keeps() or self.step == config.steps
-                if not (urgent or broken or self.step % config.log_every == 0):
-                    continue
-                loss, losses = statistics.median(losses), []
-                if broken or not loss < self.ceiling or (error := self._record(loss)) is None:
-                    checkpoints.write_tensors(latest, good)
-                    raise DivergenceError(
-                        f"Training diverged by step {self.step}. {self.run.path} holds the last good "
-                        f"state, from step {int(good[checkpoints.TRAINER + 'step'])}. Lower optimizer.lr."
-                    )
-                bar.set_postfix_str(f"step {self.step}, error {error:.3g}", refresh=False)
-                good = self._snapshot()
-                if urgent or time.monotonic() - saved_at > _SAVE_SECONDS:
-                    checkpoints.write_tensors(latest, good)
-                    saved_at = time.monotonic()
-                if stopping:
-                    raise KeyboardInterrupt(
-                        f"Saved {self.run.path} at step {self.step}. Go on with --resume."
-                    )
+        while self.step < config.steps:
+            loss, stopping = self._update(loss_of, stop)
+            losses.append(loss)
+            bar.update()
+            broken, urgent = loss != loss, stopping or self._keeps() or self.step == config.steps
+            if not (urgent or broken or self.step % config.log_every == 0):
+                continue
+            loss, losses = statistics.median(losses), []
+            if broken or not loss < self.ceiling or (error := self._record(loss)) is None:
+                raise DivergenceError(
+                    f"Training diverged by step {self.step}. {self.run.path} holds the last good "
+                    f"state, from step {self.good_step}. Lower optimizer.lr."
+                )
+            bar.set_postfix_str(f"step {self.step}, error {error:.3g}", refresh=False)
+            self._note_good()
+            if urgent or time.monotonic() - saved_at > _SAVE_SECONDS:
+                self._save_good()
+                saved_at = time.monotonic()
+            if stopping:
+                cluster.wait()  # a launcher ends all processes as soon as one has left
+                raise KeyboardInterrupt(f"Saved {self.run.path} at step {self.step}. Go on with --resume.")
 
     @torch.no_grad()
     def _error(self) -> tuple[float, float, float]:
         """The loss on the validation prompts, and its interval."""
-        losses = torch.cat([self.objective.losses(prompts) for prompts in self.objective.validation]).cpu()
+        found = cluster.spread(self.objective.validation, lambda own: self.objective.losses(own).cpu())
+        losses = torch.cat([own for _, own in found])
         low, high = interval(losses)
         return float(losses.mean()), float(low), float(high)
 
@@ -209,6 +245,8 @@ class _Trainer:
         error, low, high = self._error()
         if not error < self.ceiling:
             return None
+        if not self.writes:
+            return error
         if self._keeps():
             checkpoints.write_tensors(
                 checkpoints.kept_path(self.run.path, self.step), self._snapshot(whole=False)
@@ -226,28 +264,3 @@ class _Trainer:
         with (self.run.path / LOG).open("a") as log:
             log.write(json.dumps(row) + "\n")
         return error
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """The thread count decides the order of sums, so a resumed run uses the one that it began with."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and a scheduler's SIGTERM into a flag, so that neither cuts an update in half."""
-    stop = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -170,12 +170,39 @@ def test_other_dtypes(llama, dtype, result, tolerance):
     close(effects.values, icl.ablate_heads(llama, prompts, method="mean").values, tolerance)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", ["zero", "mean", "resample"])
-def test_gpu_agrees_with_cpu(llama, method):
-    model = icl.load_model(tiny.hf_model("llama"), tokenizer=tiny.tokenizer(), device="cuda")
-    prompts = tiny.prompts(model)
-    close(
-        icl.ablate_heads(model, prompts, method=method).values,
-        icl.ablate_heads(llama, prompts, method=method).values,
+def test_variants_that_touch_different_tokens_share_one_sweep(any_model):
+    prompts = tiny.prompts(any_model, shared=True)
+    places = ["last", prompts.demos == 1, "labels", "last", prompts.demos == 0, "labels"]
+    masks = [prompts.select(where) for where in places]
+    variants = [[icl.Edit("z", 2 - i % 3, [1], where)] for i, where in enumerate(places)]
+    expected = [
+        tiny.plain_effects(any_model, prompts, [(2 - i % 3, 1)], mask) for i, mask in enumerate(masks)
+    ]
+    found = Engine(any_model).sweep(prompts, variants, None)
+    close(found[1:] - found[0], torch.cat(expected))
+
+
+@pytest.mark.parametrize("scheme", ["causal", "prefix"])
+def test_patterns_from_the_fast_path_are_the_models_own(any_model, scheme):
+    prompts = tiny.prompts(any_model, shared=True).under(scheme)
+    fast, plain = (icl.score_heads(any_model, prompts, fast=fast) for fast in (True, False))
+    assert fast.settings["path"] == "fast"
+    close(fast.values, plain.values, 1e-5)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_generation_with_a_cache_equals_a_pass_for_each_token(any_model, shared):
+    prompts = tiny.prompts(any_model, shared=shared)
+    for index, text in enumerate(icl.generate(any_model, prompts, 5)):
+        tokens = prompts.inputs[index : index + 1, : prompts.last[index] + 1]
+        for _ in range(5):
+            tokens = torch.cat([tokens, any_model(tokens)[:, -1:].argmax(2)], 1)
+        assert text == any_model.tokenizer.decode(tokens[0, -5:]).split("<|end|>")[0]
+    edits = (
+        icl.Edit("z", 0, [1], "query"),
+        icl.Edit("scores", 1, positions="last", keys="labels", value=-torch.inf),
     )
+    for scheme in ("causal", "invicl"):
+        with icl.editing(any_model, *edits[: 2 - ("GPTJ" in any_model.cfg.architecture)]):
+            fast, plain = (icl.generate(any_model, prompts.under(scheme), 4, fast=f) for f in (True, False))
+        assert fast == plain

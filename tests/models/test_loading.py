@@ -41,3 +41,17 @@ def test_bad_arguments(model_folder, tmp_path):
         icl.load_model(model_folder, dtype="int8")
     with pytest.raises(ValueError, match="load_model"):
         icl.evaluate(tiny.hf_model("gpt2"), None)
+
+
+def test_a_model_that_bridging_would_change_is_refused():
+    with pytest.raises(ValueError, match="does not reproduce this GPT2LMHeadModel"):
+        icl.load_model(tiny.hf_model("gpt2", scale_attn_weights=False), tokenizer=tiny.tokenizer())
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    source = tiny.hf_model("llama")
+    weights = {name: own for name, own in source.state_dict().items() if "1.mlp.up_proj" not in name}
+    source.save_pretrained(tmp_path, state_dict=weights)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lack 1 of its weights, such as model.layers.1.mlp.up_proj"):
+        icl.load_model(tmp_path)
