@@ -1,7 +1,12 @@
 """The ``interp-icl`` command. Nothing here imports torch until a command runs."""
 
+import functools
+import gc
+import importlib
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -18,18 +23,38 @@ from interp_icl.cli.training import demo, train
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(demo)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(ablate)
-app.command()(probe)
-app.command()(circuits)
-app.command()(concept)
-app.command()(regret)
-app.command()(dual)
-app.command()(gradients)
-app.command()(invariance)
-app.command()(check)
+
+
+def _loading_first(command: Callable[..., None]) -> Callable[..., None]:
+    """Importing makes a million lasting objects. Keeping the collector away from them saves seconds."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        if "transformer_lens" not in sys.modules:
+            gc.disable()
+            importlib.import_module("interp_icl.methods.evaluation")
+            gc.freeze()
+            gc.enable()
+        command(**options)
+
+    return run
+
+
+for _command in (
+    demo,
+    train,
+    evaluate,
+    ablate,
+    probe,
+    circuits,
+    concept,
+    regret,
+    dual,
+    gradients,
+    invariance,
+    check,
+):
+    app.command("eval" if _command is evaluate else None)(_loading_first(_command))
 
 
 @app.callback()

@@ -17,6 +17,7 @@ from interp_icl.engine.plain import forward, scored_logits
 from interp_icl.models.agreement import TOLERANCE, distance
 from interp_icl.models.anatomy import hf_config, weight_like, windows
 from interp_icl.prompts.core import Prompts, Role
+from interp_icl.prompts.schemes import kept_tokens
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
 
 _LONGEST = 600
@@ -44,10 +45,12 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
         longest, covers = prompts[int(lengths.argmax())], int(lengths.max())
         shots = int(longest.shots)
         if getattr(hf_config(model), "model_type", None) in _UNLIMITED_RANGE and not any(windows(model)):
-            shots, covers = min(shots, 2) if prompts.mask is None else shots, sys.maxsize
-        elif prompts.rule and prompts.schemes and covers > _LONGEST:  # the plain way is quadratic in memory
+            shots, covers = 2, sys.maxsize
+        elif prompts.rule and covers > _LONGEST:  # the plain way is quadratic in memory
             shots = shots * _LONGEST // covers
-        problem = _compare(model, modules, longest.first(shots) if shots < longest.shots else longest)
+        if shots < longest.shots and longest.mask is None:
+            longest = kept_tokens(longest, longest.real & (longest.demos < shots), longest.sides)
+        problem = _compare(model, modules, longest)
         verdicts[state] = covers, problem
     return problem
 

@@ -44,7 +44,7 @@ def rule_sees(prompts: Prompts, prompt: Tensor, asking: Tensor, asked: Tensor, l
 def causal(prompts: Prompts) -> Prompts:
     """The scheme in which every token sees itself and all earlier tokens."""
     if prompts.rule == "invicl":
-        prompts = _kept(prompts, prompts.real & (prompts.sides != Side.COPY), None)
+        prompts = kept_tokens(prompts, prompts.real & (prompts.sides != Side.COPY), None)
     return replace(prompts, rule=None, sides=None).in_order()
 
 
@@ -85,7 +85,7 @@ class BlockScheme:
         if self.mask != "invicl":
             return prompts
         both = torch.cat([sides.where(~shown, Side.COPY), sides], 1)
-        prompts = _kept(prompts, torch.cat([~asks, prompts.real & (sides > Side.START)], 1), both)
+        prompts = kept_tokens(prompts, torch.cat([~asks, prompts.real & (sides > Side.START)], 1), both)
         assert prompts.sides is not None
         shift = (prompts.sides > Side.COPY) * shown.sum(1, keepdim=True) * (not self.symmetric)
         scored = prompts.scored & (prompts.sides != Side.COPY)
@@ -102,7 +102,7 @@ def _symmetric(prompts: Prompts, sides: Tensor) -> Tensor:
     return (inside + start * (sides > Side.START) + longest * (sides == Side.QUERY)) * prompts.real
 
 
-def _kept(prompts: Prompts, keep: Tensor, sides: Tensor | None) -> Prompts:
+def kept_tokens(prompts: Prompts, keep: Tensor, sides: Tensor | None) -> Prompts:
     """The marked tokens of the prompts written out once or twice [prompt, copies * pos]."""
     width, lengths = prompts.roles.shape[1], keep.sum(1, keepdim=True)
     order = (~keep).byte().argsort(dim=1, stable=True)[:, : int(lengths.max())]

@@ -192,7 +192,7 @@ def test_patterns_from_the_fast_path_are_the_models_own(any_model, scheme):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_generation_with_a_cache_equals_a_pass_for_each_token(any_model, shared):
-    prompts = tiny.prompts(any_model, shared=shared)
+    prompts = tiny.prompts(any_model, shots=3, shared=shared)
     for index, text in enumerate(icl.generate(any_model, prompts, 5)):
         tokens = prompts.inputs[index : index + 1, : prompts.last[index] + 1]
         for _ in range(5):
@@ -206,3 +206,10 @@ def test_generation_with_a_cache_equals_a_pass_for_each_token(any_model, shared)
         with icl.editing(any_model, *edits[: 2 - ("GPTJ" in any_model.cfg.architecture)]):
             fast, plain = (icl.generate(any_model, prompts.under(scheme), 4, fast=f) for f in (True, False))
         assert fast == plain
+
+
+@pytest.mark.parametrize("scheme", ["causal", "invicl"])
+def test_generation_can_be_the_first_call_on_a_model(scheme):
+    model = icl.load_model(tiny.hf_model("llama"), tokenizer=tiny.tokenizer())
+    prompts = tiny.prompts(model, shots=4).under(scheme)
+    assert icl.generate(model, prompts, 2) == icl.generate(model, prompts, 2, fast=False)
