@@ -39,7 +39,9 @@ PAIRS = [
 
 
 def config(name: str, **changes: Any) -> icl.TrainConfig:
-    return icl.TrainConfig.of(CONFIGS[name] | {"shots": 50, "steps": 4, "checkpoint_every": 2} | changes)
+    return icl.TrainConfig.of(
+        CONFIGS[name] | {"shots": 50, "steps": 4, "checkpoint_every": 2 * (name == "concepts")} | changes
+    )
 
 
 @dataclass
@@ -167,8 +169,14 @@ def _features(c: Case) -> float:
     return c.passes(0.5, *QKV) + plain.random_features(c.model, c.prompts, FEATURES)
 
 
+def _stacked(c: Case) -> float:
+    """Three passes, two of which weigh the values anew in every layer."""
+    return c.passes() + c.passes(2, PATTERN) + 2 * c.layers * plain.weighing(c.model, c.prompts)
+
+
 def _dual_study(c: Case) -> float:
-    return 2 * _dual(c) + plain.untrained(c.model) + c.passes(3, PATTERN) + _features(c)
+    bound = c.passes(0.5, *QKV)
+    return bound + 2 * _dual(c) + plain.untrained(c.model) + _stacked(c) + _features(c)
 
 
 def _tuning_study(c: Case) -> float:
@@ -219,8 +227,9 @@ def _pruning(c: Case) -> float:
 
 
 def _training(c: Case) -> float:
-    """As many steps of Adam on a Hugging Face GPT-2 of the same shape."""
-    return c.n * step_seconds(5, 8, c.shots + 1, *SHAPE.values())
+    """As many steps of Adam on a Hugging Face GPT-2 of the same shape, and as many validations."""
+    validation = Case(c.source, c.model, 1024, c.shots).passes(1 + -(-c.n // 100))
+    return validation + c.n * step_seconds(5, 8, c.shots + 1, *SHAPE.values())
 
 
 def _kernel_ridge(c: Case) -> float:
@@ -293,7 +302,7 @@ JOBS = [
     Job("concept_vector", shots(16), _concept, command="concept"),
     Job("dual_model", prompts(1), _dual),
     Job("dual_features", shots(2), _features, {"layer": lambda c: c.layers // 2 - 1}),
-    Job("stacked_dual", shots(2), lambda c: c.passes(3, PATTERN)),
+    Job("stacked_dual", shots(2), _stacked),
     Job("dual_bound", shots(4), lambda c: c.passes(0.5, *QKV), {"head": lambda c: (c.layers // 2 - 1, 0)}),
     Job("study_dual", shots(4), _dual_study, command="dual"),
     Job("fine_tuned", shots(4), lambda c: plain.fine_tune(c.model, c.prompts), {"rate": 1e-4}),
@@ -348,7 +357,7 @@ JOBS = [
         prompts(128),
         lambda c: c.passes(3),
         lambda c: icl.over_checkpoints(c.source, lambda m: icl.evaluate(m, c.prompts)),
-        **LINEAR,
+        **CONCEPTS,
     ),
     Job("compare_algorithms", prompts(128), _algorithms, **LINEAR),
     Job("match_layers", prompts(128), _matching, **LINEAR),
@@ -369,7 +378,9 @@ JOBS = [
         prompts(5),
         _training,
         _in_new_folder(
-            lambda c, out: icl.pretraining_error(out, config("concepts"), depths=[6], steps=[c.n], n=64)
+            lambda c, out: icl.pretraining_error(
+                out, config("concepts", checkpoint_every=0), depths=[6], steps=[c.n], n=64
+            )
         ),
         **STEPS,
     ),

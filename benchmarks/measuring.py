@@ -5,12 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 
-from interp_icl.models.kernels import frozen_linear
+from interp_icl.models import kernels
 
 
 def seconds(job: Callable[[], Any], repeats: int = 1) -> float:
@@ -42,12 +44,29 @@ def peak_gb(job: Callable[[], Any]) -> float:
     return (max(samples) - samples[0]) / 1e9
 
 
+def gauged(job: Callable[[], Any]) -> tuple[float, float, float]:
+    """Its seconds, its peak GB, and the FLOPs of the weight products in the package's kernels."""
+    flops, took, product = [0], [], kernels._product
+
+    def counting(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
+            flops[0] += 2 * x.numel() * len(weight)
+            return kernel(x, weight, *rest)
+
+        return counted
+
+    functional = SimpleNamespace(linear=counting(kernels.F.linear), gelu=kernels.F.gelu)
+    with mock.patch.multiple(kernels, _product=counting(product), F=functional):
+        peak = peak_gb(lambda: took.append(seconds(job)))
+    return took[0], peak, flops[0]
+
+
 def flop_rates() -> tuple[float, float]:
     """Float32 FLOP/s of a large product: with PyTorch's default kernel, and with the fastest known."""
     x, weight = torch.randn(1024, 768), torch.randn(3072, 768)
     default, ours = (
         2 * x.numel() * len(weight) / seconds(lambda kernel=kernel: kernel(x, weight), 30)
-        for kernel in (torch.nn.functional.linear, frozen_linear)
+        for kernel in (torch.nn.functional.linear, kernels.frozen_linear)
     )
     return default, max(default, ours)
 

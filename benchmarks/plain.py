@@ -128,6 +128,13 @@ def random_features(model: Any, prompts: icl.Prompts, counts: tuple[int, ...]) -
     return once(("features", keys.shape), step) * len(prompts)
 
 
+@_per_batch
+def weighing(model: Any, batch: icl.Prompts) -> None:
+    """One layer's attention pattern times its values."""
+    shape = len(batch), model.cfg.n_heads, batch.inputs.shape[1]
+    torch.ones(*shape, shape[2]) @ torch.ones(*shape, model.cfg.d_head)
+
+
 def probes(model: Any, prompts: icl.Prompts, outputs: int) -> float:
     """``RidgeCV`` for every layer, on the targets and on shuffled ones."""
     x, y = (np.random.default_rng(0).normal(size=(len(prompts), n)) for n in (model.cfg.d_model, outputs))

@@ -22,7 +22,7 @@ from typing import Any
 import plain
 import torch
 from jobs import CONFIGS, JOBS, PAIRS, TEMPLATE, Case, Job, config
-from measuring import machine, peak_gb, seconds
+from measuring import flop_rates, gauged, machine, seconds
 
 import interp_icl as icl
 from interp_icl.models.memory import release_memory
@@ -35,11 +35,10 @@ import interp_icl as icl
 from interp_icl.cli.app import main
 
 def timed(*args, **options):
-    from measuring import peak_gb, seconds
+    from measuring import gauged
     delattr(icl, name)
-    function, found, took = getattr(icl, name), [], []
-    peak = peak_gb(lambda: took.append(seconds(lambda: found.append(function(*args, **options)))))
-    open(notes, "w").write(json.dumps([took[0], peak]))
+    function, found = getattr(icl, name), []
+    open(notes, "w").write(json.dumps(gauged(lambda: found.append(function(*args, **options)))))
     return found[0]
 
 name, notes, *arguments = sys.argv[1:]
@@ -51,7 +50,7 @@ import sys, transformer_lens
 for name in sys.argv[1:]:
     transformer_lens.TransformerBridge.boot_transformers(name)
 """
-COLUMNS = "Job", "Input", "API seconds", "Ratio", "Command seconds", "Ratio", "Peak GB"
+COLUMNS = "Job", "Input", "API seconds", "Ratio", "Of FLOP limit", "Command seconds", "Ratio", "Peak GB"
 
 
 def forked(work: Callable[[], Any]) -> Any:
@@ -85,16 +84,14 @@ def python(*arguments: Any) -> float:
     return seconds(run)
 
 
-def through_api(job: Job, case: Case) -> tuple[float, float]:
+def through_api(job: Job, case: Case) -> tuple[float, float, float]:
     sum(weight.sum() for weight in case.model.parameters())  # mapped weights count once they are read
     icl.evaluate(case.model, Case(case.source, case.model, 1, 2).prompts)  # the baselines are warm too
-    call, took = job.prepared(case), []
-    peak = peak_gb(lambda: took.append(seconds(call)))
-    return took[0], peak
+    return gauged(job.prepared(case))
 
 
-def through_command(job: Job, case: Case, folder: Path) -> tuple[float, float, float]:
-    """The function's seconds and peak, and the whole command's seconds."""
+def through_command(job: Job, case: Case, folder: Path) -> tuple[float, ...]:
+    """What ``gauged`` gives for the function, and the whole command's seconds."""
     line = str(job.command).format(n=case.n, shots=case.shots, config=folder / "linear.toml").split()
     if line[0] not in ("train", "demo"):
         line += ["--model", case.source, "--n", str(case.n)]
@@ -104,14 +101,15 @@ def through_command(job: Job, case: Case, folder: Path) -> tuple[float, float, f
     return *json.loads((folder / "notes").read_text()), whole
 
 
-def measure(job: Job, case: Case, folder: Path) -> list[str]:
-    """The cells: input, API seconds and ratio, command seconds and ratio, and peak memory."""
+def measure(job: Job, case: Case, folder: Path, rate: float) -> list[str]:
+    """The cells of a row, after its first."""
     if job.command:
-        took, peak, whole = through_command(job, case, folder)
+        took, peak, flops, whole = through_command(job, case, folder)
     else:
-        (took, peak), whole = forked(lambda: through_api(job, case)), None
+        (took, peak, flops), whole = forked(lambda: through_api(job, case)), None
     baseline = forked(lambda: job.baseline and job.baseline(case))
     cells = [job.unit.format(n=case.n, shots=case.shots), f"{took:.3g}", ratio(baseline, took)]
+    cells.append(f"{flops / rate / took:.0%}" * bool(flops))
     if whole is None:
         return [*cells, "", "", f"{peak:.2f}"]
     name = [case.source] if job.model == "language" else []
@@ -142,9 +140,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="jobs whose name or model has one of these")
     parser.add_argument("--small", action="store_true", help="only the smaller input")
     args = parser.parse_args()
-    print(f"{machine()}; {args.model}. Baselines are timed on a sample, and multiplied out.\n")
-    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    threads = machine()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    usual, rate = forked(flop_rates)
+    print(f"{threads}; {usual / 1e9:.0f} GFLOP/s by default, {rate / 1e9:.0f} at best; {args.model}")
+    print("Baselines are timed on a sample of the heads, prompts or steps, and multiplied out.\n")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for name in icl.__all__:
         getattr(icl, name)
     jobs = list(JOBS)
@@ -166,7 +167,7 @@ def main() -> None:
             label = f"`{job.function}`{f' ({job.note})' * bool(job.note)}{command}"
             if any(word in f"{label} {job.model}" for word in args.only):
                 cases = [Case(sources[job.model], models[job.model], *size) for size in job.sizes]
-                found = [measure(job, case, Path(scratch)) for case in cases[: 2 - args.small]]
+                found = [measure(job, case, Path(scratch), rate) for case in cases[: 2 - args.small]]
                 cells = [", ".join(filter(None, column)) for column in zip(*found, strict=True)]
                 print(
                     f"| {' | '.join([label + ', small model' * (job.model != 'language'), *cells])} |",

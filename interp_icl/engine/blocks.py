@@ -116,7 +116,7 @@ class Blocks:
         scores = widen(q @ k.mT).mul_(self.scale(layer, q))
         if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:
             scores.div_(cap).tanh_().mul_(cap)
-        return scores.masked_fill_(~visible, torch.finfo(scores.dtype).min).softmax(-1)
+        return torch.softmax(scores.masked_fill_(~visible, torch.finfo(scores.dtype).min), -1, out=scores)
 
     def finish(self, layer: int, hidden: Tensor, z: Tensor, rows: Tensor) -> Tensor:
         """The block's output [token, width], given its input and its heads' outputs."""

@@ -13,7 +13,7 @@ from transformer_lens.hook_points import HookPoint
 from transformers.activations import GELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from interp_icl.models.kernels import frozen_linear
+from interp_icl.models.kernels import frozen_linear, linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 _GELU_FORMS = {NewGELUActivation: "tanh", GELUActivation: "none"}
@@ -91,14 +91,14 @@ def has_foreign_hooks(modules: list[nn.Module]) -> bool:
     )
 
 
-def faster_forwards(modules: list[nn.Module]) -> Forwards:
-    """Faster code for the same functions. It gives weights no gradient."""
+def faster_forwards(modules: list[nn.Module], training: bool = False) -> Forwards:
+    """Faster code for the same functions. Weights get a gradient only in ``training``."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in modules:
         if "forward" in vars(module):  # already wrapped, for example to offload its weights
             continue
         if type(module) in (nn.Linear, Conv1D):
-            forwards[module] = partial(_linear, module)
+            forwards[module] = partial(_linear, linear if training else frozen_linear, module)
         elif type(module) is NewGELUActivation:
             forwards[module] = partial(F.gelu, approximate="tanh")
     return forwards
@@ -118,12 +118,15 @@ def fused_forwards(modules: list[nn.Module]) -> Forwards:
         elif type(inner).__name__ in ("GPT2MLP", "GPTJMLP", "GPTNeoXMLP"):
             first, activation = getattr(module, "in").original_component, inner.get_submodule("act")
             if first in forwards and (form := _GELU_FORMS.get(type(activation))):
-                forwards |= {first: partial(_linear, first, gelu=form), activation: lambda x: x}
+                forwards |= {
+                    first: partial(_linear, partial(frozen_linear, gelu=form), first),
+                    activation: lambda x: x,
+                }
     return forwards
 
 
-def _linear(layer: Any, x: Tensor, gelu: str | None = None) -> Tensor:
-    return frozen_linear(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, gelu)
+def _linear(kernel: Callable[..., Tensor], layer: Any, x: Tensor) -> Tensor:
+    return kernel(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import fields
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -45,4 +46,6 @@ def model_key(model: Any) -> str:
     inner, config = model.original_model, hf_config(model)
     bits = [weight.detach().view(_INTEGERS[weight.element_size()]) for weight in inner.parameters()]
     shape = getattr(inner, "shape", None) if config is None else config.to_json_string()
-    return job_key([int(own.sum(dtype=own.dtype)) for own in bits], fingerprint(model), shape)
+    return job_key(
+        version("interp-icl"), [int(own.sum(dtype=own.dtype)) for own in bits], fingerprint(model), shape
+    )

@@ -73,7 +73,7 @@ class Planner:
         if reads:
             read = whole.select(reads.positions).sum(1)
             kept += read * (1 if reads.summarise else len(reads.places))
-            asking = lengths if reads.takes_attention_apart else asking.maximum(read)
+            asking = lengths if reads.attention else asking.maximum(read)
         attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * asking)
         memory = rows * self.token_bytes + self.item * (
             attention + self.width * (2 * kept + tail * len(variants))

@@ -38,7 +38,8 @@ class Learner:
         """Predictions [setting, prompt, query] in float64. With no examples, they are zero."""
         if xs.shape[1] == 0:
             return torch.zeros(len(self.settings), *queries.shape[:2], dtype=torch.float64)
-        size = max(1, _CHUNK_NUMBERS // (max(xs.shape[1:]) * (xs.shape[2] + self.width)))
+        each = max(max(xs.shape[1:]) * (xs.shape[2] + self.width), 8 * len(self.settings) * xs.shape[2])
+        size = max(1, _CHUNK_NUMBERS // each)
         parts = zip(*(tensor.split(size) for tensor in (xs, ys, queries)), strict=True)
         return torch.cat(
             [self.fit(x.double(), y.double(), q.double(), self.settings) for x, y, q in parts], 1

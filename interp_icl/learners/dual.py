@@ -14,10 +14,11 @@ def trained(features: Tensor, values: Tensor, shown: Tensor) -> tuple[Tensor, Te
         values: [..., key, width]
         shown: Which keys are demonstrations [..., key]. The others make up the initial weights.
     """
-    initial = (features * ~shown[..., None]).mT @ values
+    initial = features.mT @ (values * ~shown[..., None])
     with torch.enable_grad():
         weights = initial.clone().requires_grad_()
-        loss = -(((features * shown[..., None]) @ weights) * values).sum() / _RATE
+        # The loss -sum(v' W phi(k)) is linear in the weights, so the pairs can be summed first.
+        loss = -(weights * (features.mT @ (values * shown[..., None]))).sum() / _RATE
         return initial, initial - _RATE * torch.autograd.grad(loss, weights)[0]
 
 
@@ -28,8 +29,7 @@ def random_features(
 
     The keys' features are over the denominator. Factors that cancel there are taken out, so none overflows.
     """
-    asked, logs = (z @ directions.mT - z.square().sum(-1, keepdim=True) / 2 for z in (query, keys))
-    logs = logs.masked_fill(~visible[..., None], -torch.inf)
-    largest = logs.amax(-2, keepdim=True)
-    own, features = (asked + largest).softmax(-1), (logs - largest).exp()
-    return own, features / (features @ own.mT).sum(-2, keepdim=True)
+    asked, logs = ((z @ directions.mT).sub_(z.square().sum(-1, keepdim=True) / 2) for z in (query, keys))
+    largest = logs.masked_fill_(~visible[..., None], -torch.inf).amax(-2, keepdim=True)
+    own, features = (asked + largest).softmax(-1), logs.sub_(largest).exp_()
+    return own, features.div_((features.sum(-2, keepdim=True) * own).sum(-1, keepdim=True))

@@ -43,7 +43,7 @@ def gradient_descent(
         )
     weights = xs.new_zeros(len(xs), len(rates), xs.shape[2])
     for _ in range(steps):
-        weights = weights - rate * (weights @ gram - moment)
+        weights.addcmul_(rate, torch.baddbmm(moment, weights, gram, alpha=-1))
     return weights.transpose(0, 1)
 
 
@@ -55,10 +55,16 @@ def gd_plus_plus(xs: Tensor, ys: Tensor, settings: Sequence[tuple[float, float]]
     spectrum, basis = torch.linalg.eigh(xs.mT @ xs / xs.shape[1])
     rate, gamma = torch.tensor(settings, dtype=xs.dtype).T[..., None, None]
     moment = (averaging(xs, ys)[0, :, None] @ basis)[:, 0]
-    weights, square = xs.new_zeros(len(settings), *moment.shape), torch.ones_like(moment)
-    for _ in range(steps):
-        weights = weights + rate * square * (moment - spectrum * weights)
-        square = square * (1 - gamma * spectrum * square) ** 2
+    weights = xs.new_zeros(len(settings), *moment.shape)
+    size, shrinking, scratch = (
+        rate.expand_as(weights).clone(),
+        gamma / rate * spectrum,
+        torch.empty_like(weights),
+    )
+    one = xs.new_ones(())
+    for _ in range(steps):  # ``size`` is the rate times the square of the inputs' map
+        weights.addcmul_(size, torch.addcmul(moment, spectrum, weights, value=-1, out=scratch))
+        size.mul_(torch.addcmul(one, shrinking, size, value=-1, out=scratch).square_())
     return torch.einsum("pij,spj->spi", basis, weights)
 
 

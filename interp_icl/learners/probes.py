@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from torch import Tensor
 
@@ -15,6 +16,7 @@ _ALPHAS = torch.logspace(-8, 5, 14, dtype=torch.float64)  # for each row, on sta
 _CS = (1e-5, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 _FOLDS = 4
 _ENOUGH = 150  # validation rows after which a logistic probe needs no further fold
+_CHUNK_NUMBERS = 2**20
 _OUTPUTS = 32  # a wider target chooses its alpha on this many random directions
 _NOISE = 1e-4  # a feature that varies by less than this share of the features' size is rounding
 
@@ -42,7 +44,7 @@ def fit_probes(features: Tensor, targets: Sequence[Tensor], groups: Tensor, clas
         found = [_logistic(x.float().numpy(), y.numpy(), folds, classes) for y in targets]
     else:
         found = _ridge(x, [y.double() for y in targets], folds)
-    scaled = [probe.weight * scale[:, None] for probe in found]
+    scaled = [probe.weight.mul_(scale[:, None]) for probe in found]
     return [Probe(w, probe.bias - mean @ w, probe.penalty) for w, probe in zip(scaled, found, strict=True)]
 
 
@@ -52,37 +54,41 @@ def _ridge(x: Tensor, targets: list[Tensor], folds: list[Tensor]) -> list[Probe]
     With the hat matrix ``H``, a fold's held-out residuals are ``(I - H[fold, fold])^-1`` times its own.
     """
     n, outputs = len(x), targets[0].shape[1]
-    if n <= x.shape[1]:
-        spectrum, basis = torch.linalg.eigh(x @ x.T)
-        basis = basis * spectrum.clamp(min=0).sqrt()
-    else:
-        spectrum, directions = torch.linalg.eigh(x.T @ x)
-        basis = x @ directions
-    basis = torch.cat([basis, x.new_ones(n, 1)], 1)  # the intercept, which has no penalty
+    spectrum, vectors = torch.linalg.eigh(x @ x.T if (wide := n <= x.shape[1]) else x.T @ x)
+    spectrum = spectrum.clamp(min=0)
+    # The last column is the intercept, which has no penalty.
+    basis = torch.cat([vectors * spectrum.sqrt() if wide else x @ vectors, x.new_ones(n, 1)], 1)
+    inverses = 1 / F.pad(spectrum + n * _ALPHAS[:, None], (0, 1), value=n)
     sketch = torch.randn(outputs, _OUTPUTS, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
     y = torch.cat([target @ sketch if outputs > _OUTPUTS else target for target in targets], 1)
     moments, errors = basis.T @ y, y.new_zeros(len(_ALPHAS), y.shape[1])
-    for error, alpha in zip(errors, _ALPHAS * n, strict=True):
-        inverse = 1 / torch.cat([spectrum.clamp(min=0) + alpha, x.new_full((1,), n)])
-        residuals = y - basis @ (inverse[:, None] * moments)
-        for fold in folds:
-            error += _held_out(basis[fold] * inverse.sqrt(), residuals[fold]).square().sum(0)
-    best = errors.unflatten(1, (len(targets), -1)).sum(2).nan_to_num(torch.inf).argmin(0)
-    probes = []
-    for target, alpha in zip(targets, (_ALPHAS[best] * n).tolist(), strict=True):
-        fit = Ridge(alpha, solver="cholesky").fit(x.numpy(), target.numpy())
-        weight = torch.from_numpy(fit.coef_.reshape(outputs, -1).T)
-        probes.append(Probe(weight, torch.as_tensor(fit.intercept_).reshape(-1), alpha))
+    for fold in folds:
+        rows = basis[fold]
+        gram, count = rows.T @ rows if len(rows) > rows.shape[1] else None, _CHUNK_NUMBERS // rows.numel() + 1
+        for error, inverse in zip(errors.split(count), inverses.split(count), strict=True):
+            residuals = y[fold] - rows @ (inverse[..., None] * moments)
+            error += _held_out(rows, gram, inverse, residuals).square().sum(1)
+    best, probes = errors.unflatten(1, (len(targets), -1)).sum(2).nan_to_num(torch.inf).argmin(0), []
+    for target, index in zip(targets, best, strict=True):
+        mean, shrunk = target.mean(0), vectors * inverses[index, :-1]
+        if wide:
+            weight = x.T @ (shrunk @ (vectors.T @ (target - mean)))
+        else:
+            weight = shrunk @ (vectors.T @ (x.T @ (target - mean)))
+        probes.append(Probe(weight, mean, float(_ALPHAS[index] * n)))
     return probes
 
 
-def _held_out(root: Tensor, residuals: Tensor) -> Tensor:
-    """``(I - root root')^-1 residuals``, through the smaller of the two systems."""
-    tall = len(root) > root.shape[1]
-    gram = root.T @ root if tall else root @ root.T
-    system = torch.eye(len(gram), dtype=root.dtype) - gram
-    solved: Tensor = torch.linalg.solve_ex(system, root.T @ residuals if tall else residuals).result
-    return residuals + root @ solved if tall else solved
+def _held_out(rows: Tensor, gram: Tensor | None, inverse: Tensor, residuals: Tensor) -> Tensor:
+    """``(I - rows diag(inverse) rows')^-1 residuals`` for each alpha; given ``rows' rows``, through that."""
+    if gram is None:
+        system, right = torch.eye(len(rows)) - (rows * inverse[:, None]) @ rows.T, residuals
+    else:
+        root = inverse.sqrt()[..., None]
+        system, right = torch.eye(len(gram)) - root * gram * root.mT, root * (rows.T @ residuals)
+    factor, failed = torch.linalg.cholesky_ex(system)
+    solved = torch.cholesky_solve(right, factor).masked_fill(failed[:, None, None] > 0, torch.nan)
+    return solved if gram is None else residuals + rows @ (root * solved)
 
 
 def _logistic(x: np.ndarray, y: np.ndarray, folds: list[Tensor], classes: int) -> Probe:

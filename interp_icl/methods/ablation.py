@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.gradients import first_order
 from interp_icl.engine.metrics import MetricLike
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablator import Ablator, checked_heads, head_grid
-from interp_icl.prompts.core import Positions, Prompts, Scheme
+from interp_icl.prompts.core import Positions, Prompts, Scheme, split_queries
 from interp_icl.results.heads import GroupEffects, Head, HeadEffects, TopHeadsCurve, most_harmful
 
 RANDOM_DRAWS = 5
@@ -171,16 +170,6 @@ def group_effects(setup: Ablator, groups: dict[str, list[Head]], draws: int) -> 
         "groups": {name: [list(head) for head in heads] for name, heads in groups.items()},
         "settings": setup.settings(),
     }
-
-
-def split_queries(prompts: Prompts, seed: int) -> tuple[Tensor, Tensor]:
-    """Two halves of the prompts' numbers that have no query in common."""
-    distinct = prompts.queries.unique()
-    if len(distinct) < 2:
-        raise ValueError("Choosing on some queries and measuring on others takes at least 2 queries.")
-    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))
-    first = torch.isin(prompts.queries, distinct[order[: len(distinct) // 2]])
-    return first.nonzero()[:, 0], (~first).nonzero()[:, 0]
 
 
 def top_heads_curve(setup: Ablator, effects: HeadEffects | None, k: int, draws: int) -> TopHeadsCurve:

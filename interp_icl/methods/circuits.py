@@ -21,7 +21,7 @@ from interp_icl.methods.evaluation import evaluate_controls
 from interp_icl.methods.head_scores import attention_shares, score_heads
 from interp_icl.methods.pruning import retention
 from interp_icl.models.anatomy import is_live
-from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.prompts.core import Prompts, Scheme, split_queries
 from interp_icl.results.base import Result
 from interp_icl.results.circuits import Circuit
 from interp_icl.results.heads import Head
@@ -109,7 +109,7 @@ def study_circuit(
     run: Any = options
     scoring: Any = {"metric": metric, "seed": seed} | run
     setup = ablation.ablator(model, prompts, {"method": method, "positions": positions} | scoring)
-    ranking, held_out = ablation.split_queries(shuffled, seed)
+    ranking, held_out = split_queries(shuffled, seed)
     heads, rest = _top_heads(setup.subset(ranking), top), setup.subset(held_out)
     chosen = {"circuit": circuit_among(rest, heads)}
     kept = retention(rest, heads, checked_heads(model, None), RANDOM_DRAWS)

@@ -27,6 +27,7 @@ from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
 
 MAX_FEATURES = 100_000
+_FEATURE_NUMBERS = 2**20  # computed at once, to stay in the cache
 _POOL_TOKENS = 2048
 _DRAWS = 200
 
@@ -63,14 +64,16 @@ def _step(attending: Attending, shots: int, features: int | None, seed: int) -> 
     else:
         generator, root = torch.Generator().manual_seed(seed), attending.scale**0.5
         directions = torch.randn(features, keys.shape[3], generator=generator).to(keys.device, torch.float64)
-        inputs = attending.queries(last) * root, keys * root, values, attending.visible(last)[:, :, 0], demos
-        found = []
-        for query, own, held, visible, demo in zip(*inputs, strict=True):
+        seen = (own.expand(keys.shape[:3]) for own in (attending.visible(last)[:, :, 0], demos))
+        inputs = [own.flatten(0, 1) for own in (attending.queries(last) * root, keys * root, values, *seen)]
+        found, heads = [], max(1, _FEATURE_NUMBERS // (features * keys.shape[2]))
+        for query, own, held, visible, demo in zip(*(part.split(heads) for part in inputs), strict=True):
             asked, mapped = dual.random_features(query.double(), own.double(), visible, directions)
             found.append(
                 [asked @ part for part in (mapped.mT, *dual.trained(mapped, held.double(), demo >= 0))]
             )
-        weights, before, after = (torch.stack(column).to(values) for column in zip(*found, strict=True))
+        columns = zip(*found, strict=True)
+        weights, before, after = (torch.cat(own).unflatten(0, keys.shape[:2]).to(values) for own in columns)
     members = demos[:, :, None] == torch.arange(shots, device=keys.device)[:, None]
     return [after[:, :, 0], (weights @ values)[:, :, 0], before[:, :, 0], (weights * members) @ values]
 

@@ -10,7 +10,7 @@ from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners import linear
 from interp_icl.learners.catalog import learner
-from interp_icl.methods.ablation import split_queries
+from interp_icl.prompts.core import split_queries
 from interp_icl.prompts.vectors import RegressionPrompts, numeric
 from interp_icl.results.scores import Comparison
 

@@ -17,7 +17,7 @@ from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
 from interp_icl.methods.ablator import Ablator, by_layer, checked_heads
 from interp_icl.methods.probes import probe_layers
 from interp_icl.models.loading import load_model
-from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.core import Prompts, split_queries
 from interp_icl.results.base import Result
 from interp_icl.results.heads import Head
 from interp_icl.results.probes import ProbeMap
@@ -69,7 +69,7 @@ def prune_heads(
     last, keep = len(model.blocks) - 1, whole_number("keep", keep, 1)
     chosen = {whole_number("A layer", i, 0, last) for i in (range(1, last + 1) if layers is None else layers)}
     whole_number("The number of layers to prune", len(chosen), 1)
-    ranking, held_out = ablation.split_queries(setup.prompts, setup.seed)
+    ranking, held_out = split_queries(setup.prompts, setup.seed)
     measured = [head for head in everyone if head[0] in chosen | {0}]
     ranked = ablation.exact_effects(setup.subset(ranking), measured).top(len(measured))
     top = [(layer, head) for layer, own in by_layer(ranked) for head in own[:keep]]
@@ -149,7 +149,7 @@ def study_pruning(
     among = [(layer, head) for layer, head in pruning.kept + pruning.removed]
     random = random_like(pruning.heads, among, torch.Generator().manual_seed(seed))
     # The probes' own split must not meet the prompts on which the heads were ranked.
-    fresh = prompts[ablation.split_queries(prompts, seed)[1]]
+    fresh = prompts.halves(seed)[1]
     probes = {"full": probe_layers(model, fresh, seed=seed, **options)}
     for name, kept in {"pruned": pruning.heads, "randomly pruned": random}.items():
         if removed := [head for head in among if head not in kept]:

@@ -65,21 +65,21 @@ def series_regret(
     given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in named.items()}
     if len({values.shape for values in given.values()}) != 1 or next(iter(given.values())).ndim != 2:
         raise ValueError("series must be named arrays [series, value], all of one shape.")
-    lines = {}
+    every: dict[str, torch.Tensor] = {}
     for name, values in given.items():
         drawn = values.gather(1, torch.randint(values.shape[1], values.shape, generator=generator))
-        for label, own in {name: values, f"{name}, i.i.d.": drawn}.items():
-            prompts, owners = digit_prompts(model, own, decimals)
-            losses = -engine.score(prompts, [], EACH_LOGPROB)[0].double()
-            lines[label] = torch.zeros_like(own).scatter_add_(1, owners, losses).cumsum(1).T
+        every |= {name: values, f"{name}, i.i.d.": drawn}
+    prompts, owners = digit_prompts(model, joined := torch.cat(list(every.values())), decimals)
+    losses = -engine.score(prompts, [], EACH_LOGPROB)[0].double()
+    totals = torch.zeros_like(joined).scatter_add_(1, owners, losses).cumsum(1).T
     return Lines.of(
-        lines,
+        dict(zip(every, totals.split(len(values), 1), strict=True)),
         range(1, values.shape[1] + 1),
         labels=["values predicted", "cumulative negative log-likelihood"],
         heading="Cumulative loss on a function's values",
         explanation="Each control draws independently from its series' own values, so it must keep growing. "
         "This bounds the regret from above; the regret itself needs the model's unknown concepts.",
-        settings={"decimals": decimals, "seed": seed} | engine.describe(prompts),
+        settings={"decimals": decimals, "seed": seed} | engine.describe(prompts[-len(values) :]),
     )
 
 

@@ -14,7 +14,6 @@ from interp_icl.engine.metrics import ANSWER_AND_PROBABILITIES, default_metric, 
 from interp_icl.engine.placement import Batch, Reads
 from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
-from interp_icl.methods.ablation import split_queries
 from interp_icl.models.anatomy import Place, is_live
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
@@ -182,7 +181,7 @@ def compare_fine_tuning(
         raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
     orders = 1 + len(prompts.other_orders(orders - 1, seed))
     if rate is None:
-        tuning = prompts[split_queries(prompts, seed)[0][:_TUNING_PROMPTS]]
+        tuning = prompts.halves(seed)[0][:_TUNING_PROMPTS]
         tried = [adapted(engine.quiet(), tuning, own, default_metric(tuning))[0].mean() for own in RATES]
         rate = RATES[int(torch.stack(tried).nan_to_num(-torch.inf).argmax())]
         prompts = prompts[~torch.isin(prompts.queries, tuning.queries)]

@@ -17,32 +17,45 @@ _AVAILABLE = (
 )
 _MIN_PRODUCTS = 2**22  # below this many multiplications, oneDNN's set-up costs more than it saves
 _REORDER_ROWS = 600  # from this many rows on, a copy of the weight in blocked order pays for itself
+_LARGE_WEIGHT = 2**17  # but not for a smaller weight, nor does the copy that its gradient would take
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> Tensor:
     if not weight.T.is_contiguous():  # any other stride would select oneDNN's slow reference code
         weight = weight.contiguous()
-    if (rows := x.numel() // x.shape[-1]) >= _REORDER_ROWS:
+    if (rows := x.numel() // x.shape[-1]) >= _REORDER_ROWS and weight.numel() >= _LARGE_WEIGHT:
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     after: tuple[Any, ...] = ("none", [], "") if gelu is None else ("gelu", [], gelu)
     result: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, *after)
     return result
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return _product(x, weight, bias)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight.detach(), None if bias is None else bias.detach())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return frozen_linear(grad, ctx.weight.T), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needed, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
+        product = frozen_linear if weight.numel() >= _LARGE_WEIGHT else F.linear
+        return (
+            frozen_linear(grad, weight.T) if needed[0] else None,
+            product(x.detach().flatten(0, -2).T, rows.T).T if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    large = x.numel() * len(weight) >= _MIN_PRODUCTS
+    large = x.numel() * len(weight) >= _MIN_PRODUCTS * (4 if weight.requires_grad else 1)
     return _AVAILABLE and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear``, with all of its gradients."""
+    y: Tensor = (_Linear.apply if _suits(x, weight) else F.linear)(x, weight, bias)
+    return y
 
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str | None = None) -> Tensor:
@@ -50,5 +63,5 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: s
     weight, bias = weight.detach(), None if bias is None else bias.detach()
     if _suits(x, weight) and not x.requires_grad:
         return _product(x, weight, bias, gelu)
-    y: Tensor = _FrozenLinear.apply(x, weight, bias) if _suits(x, weight) else F.linear(x, weight, bias)
+    y = linear(x, weight, bias)
     return y if gelu is None else F.gelu(y, approximate=gelu)

@@ -228,6 +228,11 @@ class Prompts:
             orders[tuple(rng.sample(range(shots), shots))] = None
         return [list(order) for order in orders][1:]
 
+    def halves(self, seed: int = 0) -> tuple[Self, Self]:
+        """Two sets with no query in common: one to choose heads or layers on, and one to report."""
+        first, second = split_queries(self, whole_number("seed", seed, 0))
+        return self[first], self[second]
+
     def zero_shot(self) -> Prompts:
         """The same queries with no demonstrations."""
         return self._derived(self.origin.cut(0, False), control="zero-shot")
@@ -305,6 +310,16 @@ class Prompts:
 
 Scheme = str | Callable[[Prompts], Prompts]
 """A scheme's name, or a function from prompts to prompts that sets the mask and the positions."""
+
+
+def split_queries(prompts: Prompts, seed: int) -> tuple[Tensor, Tensor]:
+    """The numbers of the prompts in each of ``prompts.halves(seed)``."""
+    distinct = prompts.queries.unique()
+    if len(distinct) < 2:
+        raise ValueError("Choosing on some queries and measuring on others takes at least 2 queries.")
+    order = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))
+    first = torch.isin(prompts.queries, distinct[order[: len(distinct) // 2]])
+    return first.nonzero()[:, 0], (~first).nonzero()[:, 0]
 
 
 def digest(*tensors: Tensor) -> str:

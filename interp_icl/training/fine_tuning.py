@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from interp_icl.engine.borrowing import faster_forwards, replaced
 from interp_icl.engine.plain import scored_logits
 from interp_icl.engine.selfcheck import require_masks
 from interp_icl.models.tunable import Tunable
@@ -80,7 +79,6 @@ class LanguageObjective:
     def __init__(self, config: FineTuneConfig, device: torch.device) -> None:
         self.config, self.model = config, Tunable(config.base, config.revision, config.lora, config.seed)
         self.network = self.model.original_model.to(device)
-        self.frozen = [m for m in self.network.modules() if not any(w.requires_grad for w in m.parameters())]
         rng, self.pairs, held = random.Random(config.seed), [], []
         for pairs in config.tasks.values():
             groups = pair_groups(pairs, config.seed)
@@ -103,8 +101,7 @@ class LanguageObjective:
 
     def losses(self, prompts: Prompts) -> Tensor:
         """The answer's negative log-probability, over its number of tokens [prompt]."""
-        with replaced(faster_forwards(self.frozen)):
-            logits = scored_logits(self.model, prompts).float()
+        logits = scored_logits(self.model, prompts).float()
         each = F.cross_entropy(logits, prompts.targets[prompts.scored].to(logits.device), reduction="none")
         return torch.stack([own.mean() for own in each.split(prompts.scored.sum(1).tolist())])
 

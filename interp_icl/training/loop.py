@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from interp_icl import cluster
+from interp_icl.engine.borrowing import faster_forwards, replaced
 from interp_icl.models import checkpoints
 from interp_icl.models.loading import usable_device
 from interp_icl.models.memory import prepare_memory
@@ -68,6 +69,7 @@ def train(
     free = (path for n in range(1, 10**9) if not (path := Path("runs", f"run-{n}")).exists())
     run = Run(cluster.from_first(lambda: next(free)) if out is None else out)
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as held:
+        prepare_memory()
         trainer = _Trainer(settings, run, target)
 
         def start() -> None:
@@ -92,12 +94,14 @@ class _Trainer:
         self.objective: Any = (Objective if small else LanguageObjective)(config, device)  # type: ignore[arg-type]
         self.network = self.objective.network
         self.optimizers = Optimizers(self.network, config.optimizer)
-        self.ceiling = _BLOW_UP * max(1.0, self._error()[0])
+        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        self.mixed = config.precision == "bfloat16" or (config.precision == "auto" and on_gpu)
+        self.forwards = {} if self.mixed else faster_forwards(list(self.network.modules()), training=True)
         self.step, self.first_step, self.seconds, self.threads = 0, 0, 0.0, torch.get_num_threads()
         self.parent: str | None = None
         self.processes, self.writes = cluster.size(), cluster.rank() == 0
-        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
-        self.mixed = config.precision == "bfloat16" or (config.precision == "auto" and on_gpu)
+        self.first_error = self._error()
+        self.ceiling = _BLOW_UP * max(1.0, self.first_error[0])
 
     def inherit(self, parent: Run) -> None:
         """Take over another run's state."""
@@ -171,7 +175,7 @@ class _Trainer:
         If the gradient is not finite, the loss is NaN and nothing is changed.
         """
         start = time.perf_counter()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), replaced(self.forwards):
             own = loss_of(self.objective.batch(self.step))
         with cluster.communicating():
             own.backward()
@@ -185,7 +189,6 @@ class _Trainer:
         return loss, bool(stops)
 
     def fit(self, stop: threading.Event, progress: bool) -> None:
-        prepare_memory()
         self._note_good()
         try:
             with progress_bar(self.config.steps, progress, initial=self.step) as bar:
@@ -231,7 +234,8 @@ class _Trainer:
     def _error(self) -> tuple[float, float, float]:
         """The loss on the validation prompts, and its interval."""
         found = cluster.spread(self.objective.validation, lambda own: self.objective.losses(own).cpu())
-        losses = torch.cat([own for _, own in found])
+        with replaced(self.forwards):
+            losses = torch.cat([own for _, own in found])
         low, high = interval(losses)
         return float(losses.mean()), float(low), float(high)
 
@@ -242,7 +246,7 @@ class _Trainer:
         """Log this step and keep its weights if due. Returns the error, or None if the model is broken."""
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             return None
-        error, low, high = self._error()
+        error, low, high = self._error() if self.step else self.first_error
         if not error < self.ceiling:
             return None
         if not self.writes:

@@ -108,3 +108,9 @@ def test_free_text_is_scored_at_many_positions(llama):
 def test_bad_input(llama, item, options, message):
     with pytest.raises(ValueError, match=message):
         icl.text_prompts(llama, [item], **options)
+
+
+def test_halves_share_no_query(llama):
+    prompts = icl.TextTask.builtin("antonym").prompts(llama, n=400, shots=1)
+    first, second = ({item.query for item in half.origin.items} for half in prompts.halves())
+    assert not first & second and len(first) + len(second) == len(prompts.queries.unique())
