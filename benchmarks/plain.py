@@ -108,9 +108,11 @@ def fine_tune(model: Any, prompts: icl.Prompts) -> float:
 
 
 def untrained(model: Any) -> float:
-    return once(
-        "untrained", lambda: AutoModelForCausalLM.from_config(copy.deepcopy(model.original_model.config))
-    )
+    def build() -> None:
+        blank = AutoModelForCausalLM.from_config(copy.deepcopy(model.original_model.config))
+        type(model).boot_transformers(model.cfg.model_name, hf_model=blank, tokenizer=model.tokenizer)
+
+    return once("untrained", build)
 
 
 def random_features(model: Any, prompts: icl.Prompts, counts: tuple[int, ...]) -> float:

@@ -19,6 +19,7 @@ SECTIONS = {
     "Training and learners": ("training", "learners"),
     "Results": ("results", "stored"),
 }
+INTERNAL = "_", "sees", "predicting", "in_order", "other_orders", "token_at", "arrange", "describe", "rows"
 API = """# API reference
 
 Every name is in `interp_icl`, and `help(name)` has its details. `**options` of an analysis are
@@ -62,7 +63,7 @@ def entries(name: str, thing: Any) -> Iterator[str]:
     if name in ("TextTask", "RegressionTask", "ConceptVector", "Report", "Run", "Prompts"):
         for member in vars(thing):
             own = getattr(thing, member)
-            if not member.startswith("_") and inspect.isroutine(own) and callable(own) and own.__doc__:
+            if not member.startswith(INTERNAL) and inspect.isroutine(own) and callable(own) and own.__doc__:
                 yield row(call(f"{name}.{member}", own), summary(own))
 
 

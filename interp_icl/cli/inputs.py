@@ -26,7 +26,7 @@ class Inputs:
         str | None,
         Option(metavar="FILE_OR_NAME", help="A file of pairs or a built-in task. A run defaults to its own."),
     ] = None
-    n: Annotated[int | None, Option(help="How many prompts. The default suits the command.")] = None
+    n: Annotated[int | None, Option(help="How many prompts.  [default: suits the command]")] = None
     shots: Annotated[int | None, Option(help="Demonstrations.  [default: 10; for a run, its own]")] = None
     shared: Annotated[bool, Option("--shared", help="The same demonstrations in all prompts.")] = False
     template: Annotated[str | None, Option(help=r"The text of a pair.  [default: Q: {x}\nA: {y}\n\n]")] = None

@@ -175,6 +175,18 @@ def default_metric(prompts: Prompts) -> Metric:
     return (_FOR_TOKENS | _FOR_NUMBERS)[metric_name(None, prompts)]
 
 
+def correctness(prompts: Prompts) -> Metric:
+    """Accuracy or, for numbers, squared error."""
+    return _FOR_NUMBERS["squared_error"] if prompts.targets.is_floating_point() else _FOR_TOKENS["accuracy"]
+
+
+def rescored(metric: Metric, prompts: Prompts, outputs: Tensor) -> Tensor:
+    """A metric [prompt] of outputs in the form that ``EACH_OUTPUT`` gives for one variant."""
+    scored = Scored(Batch(prompts, torch.arange(len(prompts))), outputs.device)
+    own = outputs[torch.arange(scored.most) < scored.counts[:, None]]
+    return metric.compute(Outputs.of(own[None]), scored)[0]
+
+
 def headline(prompts: Prompts) -> tuple[list[str], Metric]:
     """The names of the usual metrics for these prompts, and a metric that gives them all from one run."""
     names = ["squared_error"] if prompts.targets.is_floating_point() else ["logprob", "accuracy"]

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp_icl.checks import one_of, whole_number
 from interp_icl.engine.branching import score_versions
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import headline, widen
+from interp_icl.engine.metrics import correctness, headline, widen
 from interp_icl.engine.soft_tokens import learn_soft_tokens
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
@@ -96,7 +96,7 @@ def concept_vector(
         )
     else:
         found = _from_states(engine, parts, layers) if method == "state" else _learnt(engine, parts, seed)
-    metric = "squared_error" if parts.test.targets.is_floating_point() else "accuracy"
+    metric = correctness(parts.test).name
     scores = _test(engine, parts, found, metric, seed, generator)
     return ConceptVector(
         **found.injection._asdict(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import EACH_CHANGE, EACH_OUTPUT, metric_name
+from interp_icl.engine.metrics import EACH_CHANGE, EACH_OUTPUT, correctness, metric_name, rescored
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.models.anatomy import describe_model, weight_like
 from interp_icl.progress import progress_bar
@@ -42,14 +43,8 @@ def _versions(model: Any, prompts: Prompts, schemes: Sequence[Scheme] | Scheme |
 
 def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[dict[str, Tensor], Tensor]:
     """Each measure [prompt], and the score in each order [order, prompt]."""
-    numbers, counts = prompts.targets.is_floating_point(), prompts.scored.sum(1, keepdim=True)
-    valid = torch.arange(prompts.most_scored) < counts
-    targets = prompts.targets.new_zeros(valid.shape).masked_scatter_(valid, prompts.targets[prompts.scored])
-
-    def score(outputs: Tensor) -> Tensor:
-        if numbers:
-            return (outputs[..., 0] - targets).square().sum(1) / counts[:, 0]
-        return ((outputs.argmax(2) == targets) | ~valid).all(1).to(outputs)
+    numbers, metric = prompts.targets.is_floating_point(), correctness(prompts)
+    score = partial(rescored, metric, prompts)
 
     def outputs_of(own: Prompts) -> Tensor:
         found = engine.score(own, [], EACH_OUTPUT)[0]
@@ -63,7 +58,7 @@ def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[
         scores.append(score(outputs))
         changes.append((outputs - first).abs().amax((1, 2)))
         flips.append((outputs.argmax(2) != first.argmax(2)).any(1).to(outputs))
-    name, each = "squared_error" if numbers else "accuracy", torch.stack(scores)
+    name, each = metric.name, torch.stack(scores)
     measures = {} if numbers else {"flip rate": torch.stack(flips).mean(0)}
     measures |= {CHANGE: torch.stack(changes).amax(0), name: each.mean(0), f"spread of {name}": each.std(0)}
     return measures | {f"{name}, averaged over orders": score(total / len(each))}, each

@@ -15,7 +15,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.metrics import widen
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
-from interp_icl.learners.probes import fit_probes
+from interp_icl.learners.probes import Probe, fit_probes
 from interp_icl.methods.ablator import checked_heads
 from interp_icl.methods.probe_targets import Target, from_examples, resolve
 from interp_icl.models.loading import untrained_like
@@ -297,16 +297,24 @@ def _fit(states: list[Tensor], target: Target, groups: Tensor, held: Tensor, see
     for side in (held, ~held):
         shuffled[side] = shuffled[side][torch.randperm(int(side.sum()), generator=generator)]
     cluster.require_same(lambda: digest(target.values, groups, held, shuffled))
+
+    def fit_row(truths: list[Tensor], row: Tensor) -> tuple[Probe, Tensor]:
+        """The probe for the first of ``truths``, and the predictions for each of them."""
+        probes = fit_probes(row[~held], [y[~held] for y in truths], groups[~held], len(target.classes))
+        guesses = [predictions(row[None], p.weight[None], p.bias[None], bool(target.classes)) for p in probes]
+        return probes[0], torch.cat(guesses)
+
     scored = []
     fitted: dict[str, Any] = {}
     for own, truths in zip(states, ([target.values, shuffled], [target.values]), strict=False):
-        shown = [truth[~held] for truth in truths]
-        fit = partial(fit_probes, targets=shown, groups=groups[~held], classes=len(target.classes))
-        by_row = [probes for _, probes in cluster.spread((row[~held] for row in own), fit)]
-        for truth, probes in zip(truths, zip(*by_row, strict=True), strict=True):
-            weights, bias = torch.stack([p.weight for p in probes]), torch.stack([p.bias for p in probes])
-            scored.append(_errors(predictions(own, weights, bias, bool(target.classes)), truth, held))
-            penalties = torch.tensor([probe.penalty for probe in probes])
-            fitted = fitted or {"weights": weights, "bias": bias, "penalties": penalties}
+        probes, guesses = zip(
+            *(found for _, found in cluster.spread(own, partial(fit_row, truths))), strict=True
+        )
+        scored += [_errors(g, truth, held) for g, truth in zip(torch.stack(guesses, 1), truths, strict=True)]
+        fitted = fitted or {
+            "weights": torch.stack([probe.weight for probe in probes]),
+            "bias": torch.stack([probe.bias for probe in probes]),
+            "penalties": torch.tensor([probe.penalty for probe in probes]),
+        }
     errors, totals = (torch.stack(part) for part in zip(*scored, strict=True))
     return fitted | {"errors": errors, "totals": totals, "groups": groups.where(held, -1)}

@@ -21,7 +21,9 @@ def _numbers(*values: float) -> Tensor:
 
 
 class DescentTransformer(HookedRootModule):
-    """Its weights depend on these settings only. Each token holds an example and a copy of the network.
+    """Takes steps of gradient descent on a deep network, in its forward pass.
+
+    Its weights depend on these settings only. Each token holds an example and a copy of the network.
 
     Args:
         widths: Of the inputs and of each layer of the network, which has no biases.

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Role(IntEnum):
-    """The roles from ``QUERY_TEMPLATE`` on make up the query."""
+    """What a token is. The roles from ``QUERY_TEMPLATE`` on make up the query."""
 
     PAD = 0
     BOS = 1
