@@ -1,7 +1,8 @@
 """The seconds that plain TransformerLens, torch and scikit-learn code takes for the parts of a job.
 
 Each part is timed on a sample of the prompts, heads or steps, and multiplied out. Passes are batched, take no
-needless gradient, and unembed only the scored positions. Intervals and reports are not counted.
+needless gradient, and unembed only positions at which some prompt is scored. Intervals and reports are not
+counted.
 """
 
 import copy
@@ -83,12 +84,19 @@ def backward(model: Any, batch: icl.Prompts) -> None:
     model.requires_grad_(True)
 
 
+@functools.cache
+def unbridged(name: str) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
 @_per_batch
 def generate(model: Any, batch: icl.Prompts, count: int) -> None:
     """Hugging Face's, with its cache."""
     tokens = batch.inputs[:, : int(batch.last.float().mean()) + 1]
     lengths = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    model.original_model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths)
+    unbridged(model.cfg.model_name).generate(
+        tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths
+    )
 
 
 def fine_tune(model: Any, prompts: icl.Prompts) -> float:
@@ -175,7 +183,7 @@ def nnsight_head(model: Any, prompts: icl.Prompts) -> float:
     """One traced pass of the Hugging Face model with a head zeroed, for all of the prompts."""
     from nnsight import NNsight
 
-    source = AutoModelForCausalLM.from_pretrained(model.cfg.model_name, dtype=torch.float32)
+    source = unbridged(model.cfg.model_name)
     ends, wrapped = ("attention.dense", "attn.c_proj", "o_proj"), NNsight(source)
     path = next(name for name, _ in source.named_modules() if name.endswith(ends))
     projection = functools.reduce(

@@ -24,6 +24,7 @@ def analyses(device="cpu"):
         "one prompt": icl.evaluate(model, given[1][0]).values,
         "shared": icl.ablate_heads(model, tiny.prompts(model, n=7, shared=True), positions="query").values,
         "plain": icl.ablate_heads(*given, fast=False, batch_size=2).values,
+        "function": icl.ablate_heads(*given, metric=lambda outputs, _: outputs[:, 3].sum()).values,
         "in parts": icl.ablate_heads(*given, memory_gb=1e-4).values,
         "estimate": icl.estimate_heads(*given, method="mean").values,
         "paths": icl.patch_paths(*given, heads, method="resample").values,
@@ -79,7 +80,13 @@ def main(folder, base):
     def metric(outputs, targets):
         return outputs if rank else outputs.sum()
 
+    def with_hook():
+        with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x)] if rank else []):
+            icl.ablate_heads(model, prompts)
+
     notes = {
+        "other hooks": failure(with_hook),
+        "other metric": failure(lambda: icl.evaluate(model, prompts, metric=lambda y, _: y.sum() + rank)),
         "ran": [index for call in finish.call_args_list for index in call.args[0].batch.ids.tolist()],
         "other prompts": failure(lambda: icl.evaluate(model, own)),
         "other edits": failure(lambda: icl.ablate_heads(model, prompts, heads=[(0, rank)])),

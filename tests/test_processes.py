@@ -68,7 +68,10 @@ def test_prompts_are_split_and_one_process_writes(launched, llama):
 
 def test_different_work_is_refused_and_errors_reach_all(launched):
     for notes in launched[3]:
-        assert all("icl.alone()" in notes[f"other {what}"] for what in ("prompts", "edits", "config"))
+        assert all(
+            "icl.alone()" in notes[f"other {what}"]
+            for what in ("prompts", "edits", "config", "hooks", "metric")
+        )
         assert "returns one number" in notes["in one"]
     assert not (launched[0] / "never").exists()
 

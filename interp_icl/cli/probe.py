@@ -34,6 +34,8 @@ def probe(
     results: dict[str, icl.Result] = {"probes": icl.probe_layers(model, prompts, aim, **options)}
     if by_examples:
         results["by_examples"] = icl.probe_examples(model, prompts, aim, **options)
+    elif versus and positions == "last":  # the control for tasks that the query alone tells apart
+        results["zero_shot"] = icl.probe_examples(model, prompts, aim, examples=[0], **options)
     return icl.Report(f"Probes: {model.cfg.model_name} on {prompts.settings['task']}", results, "probes")
 
 

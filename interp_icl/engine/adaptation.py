@@ -109,5 +109,5 @@ def adapted(
 
     with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):
         batches = engine.planner.plain(longest, len(model.blocks) * (2 + shots // 8), reads)
-        found = engine.by_batch(asked, batches, work, (prompts, rate, metric.name, sizes), reads)[0]
+        found = engine.dispatch(asked, map(Piece, batches), work, (prompts, rate, sizes), reads=reads)[0]
     return found[:, shots:].squeeze(1).clone(), found[:, :shots]

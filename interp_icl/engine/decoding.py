@@ -36,7 +36,7 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
         if named and engine.obstacle(whole, engine.standing, None) is None:
             held = Reads([("k", layer) for layer in range(len(engine.model.blocks))], "all", lambda *_: None)
             batches = (ids for ids, _ in engine.planner.fast(whole, engine.standing, [], held))
-            return engine.by_batch(whole, batches, work, "generation")[0]
+            return engine.dispatch(whole, map(Piece, batches), work, "generation")[0]
     new = torch.empty(len(prompts), 0, dtype=torch.long)
     for _ in range(count):
         new = torch.cat([new, engine.score(continued(prompts, new), [], NEXT_TOKEN).T], 1)

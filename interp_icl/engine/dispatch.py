@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from interp_icl import cluster
@@ -19,7 +20,7 @@ class Piece(NamedTuple):
     """Some prompts, and the rows of the job's values that this piece gives for them."""
 
     ids: Tensor
-    rows: Tensor
+    rows: Tensor = torch.zeros(1, dtype=torch.long)
 
 
 class Found(NamedTuple):
@@ -36,12 +37,12 @@ Work = Callable[[Piece, Callable[[float], None]], Found]
 def dispatch(
     pieces: list[Piece],
     work: Work,
-    shape: tuple[int, int],
-    *,
+    prompts: int,
     key: Callable[[], str],
+    receive: Callable[[Tensor, dict[Place, Tensor]], None],
+    *,
     journal: bool,
     progress: bool,
-    receive: Callable[[Tensor, dict[Place, Tensor]], None],
 ) -> Tensor:
     """The values [row, prompt, ...]. Every process gets all of them, and ``receive``s all that was read.
 
@@ -49,7 +50,8 @@ def dispatch(
         journal: Whether ``key`` tells all that decides the values, so that they can be kept.
     """
     cluster.require_same(lambda: f"{key()} {digest(*(part for piece in pieces for part in piece))}")
-    table, shared, released = Table(*shape, key if journal else None), cluster.size(), time.monotonic()
+    rows = 1 + max(int(piece.rows.max()) for piece in pieces)
+    table, shared, released = Table(rows, prompts, key if journal else None), cluster.size(), time.monotonic()
     todo = [piece for piece in pieces if not table.done[piece.rows[:, None], piece.ids].all()]
     if progress and cluster.rank() == 0 and table.done.any():
         print(f"Resuming a sweep of which {table.done.double().mean():.0%} was done.", file=sys.stderr)

@@ -67,7 +67,7 @@ def gradients(
 
     with engine.borrowed(prompts, engine.standing):
         batches = engine.planner.plain(prompts, len(model.blocks), reads)
-        return engine.by_batch(prompts, batches, work, ("gradients", places, metric.name, about))[0]
+        return engine.dispatch(prompts, map(Piece, batches), work, (places, about), metric=metric.name)[0]
 
 
 def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: MetricLike) -> Tensor:

@@ -5,14 +5,13 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
-import torch
+import xxhash
 from torch import Tensor
 
 from interp_icl.engine.edits import Edit, Source
-from interp_icl.models.anatomy import fingerprint, hf_config
-from interp_icl.prompts.core import Prompts, digest
+from interp_icl.models.anatomy import hf_config
+from interp_icl.prompts.core import Prompts, digest, raw_bytes
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NO_EFFECT = ("origin", "schemes", "settings")
 
 
@@ -42,10 +41,9 @@ def job_key(*parts: Any) -> str:
 
 
 def model_key(model: Any) -> str:
-    """Every weight counts. Its bits are summed as integers, which is fast and the same on any device."""
-    inner, config = model.original_model, hf_config(model)
-    bits = [weight.detach().view(_INTEGERS[weight.element_size()]) for weight in inner.parameters()]
+    """Of every bit of every weight. The hash runs at about the speed of memory."""
+    inner, config, weights = model.original_model, hf_config(model), xxhash.xxh3_128()
+    for weight in inner.parameters():
+        weights.update(raw_bytes(weight))
     shape = getattr(inner, "shape", None) if config is None else config.to_json_string()
-    return job_key(
-        version("interp-icl"), [int(own.sum(dtype=own.dtype)) for own in bits], fingerprint(model), shape
-    )
+    return job_key(version("interp-icl"), weights.hexdigest(), shape)

@@ -111,45 +111,42 @@ class Engine:
             require_masks(self.model, prompts)
             yield
 
-    def by_batch(
+    def dispatch(
         self,
         prompts: Prompts,
-        batches: Iterable[Tensor],
+        pieces: Iterable[Piece],
         work: Work,
         about: Any,
+        *,
+        metric: str = "",
         reads: Reads | None = None,
-        rows: int = 1,
         journal: bool = False,
     ) -> Tensor:
-        """The values [row, prompt, ...] of ``work``, which ``about`` tells from other work."""
-        pieces = [Piece(ids, torch.arange(rows)) for ids in batches]
-        return self._dispatch(prompts, pieces, work, about, reads, rows, journal)
+        """The values [row, prompt, ...] of ``work``, which ``about`` and ``metric`` tell from other work."""
+        pieces, hooks, shared = list(pieces), has_foreign_hooks(self.modules), cluster.size() > 1
+        device, read = weight_like(self.model).device, reads and (reads.places, reads.positions, reads.about)
 
-    def _dispatch(
-        self,
-        prompts: Prompts,
-        pieces: list[Piece],
-        work: Work,
-        about: Any,
-        reads: Reads | None,
-        rows: int,
-        journal: bool,
-    ) -> Tensor:
-        device = weight_like(self.model).device
+        @functools.cache
+        def key() -> str:
+            if hooks:  # only asked for when work is shared
+                raise ValueError(
+                    "Hooks of yours would see only some of the prompts in each process. Use icl.editing in "
+                    "their place, or let each process do all of the work inside 'with icl.alone():'."
+                )
+            # A function of the caller's can be known only by what it gives.
+            trial = Piece(pieces[0].ids[:1], pieces[0].rows)
+            gives = work(trial, lambda _: None).values if is_callers(metric) else None
+            return job_key(self._model_key(), prompts, self.standing, about, metric, gives, read)
 
         def receive(ids: Tensor, kept: dict[Place, Tensor]) -> None:
             assert reads is not None
-            reads.receive(Batch(prompts, ids), {place: own.to(device) for place, own in kept.items()})
+            reads.receive(
+                Batch(prompts, ids), {p: own.to(device) for p, own in kept.items()} if shared else kept
+            )
 
-        read = reads and (reads.places, reads.positions, reads.about)
+        journal = journal and not hooks and not is_callers(metric)
         return dispatch(
-            pieces,
-            work,
-            (rows, len(prompts)),
-            key=functools.cache(lambda: job_key(self._model_key(), prompts, self.standing, about, read)),
-            journal=journal and not has_foreign_hooks(self.modules),
-            progress=self.options.progress,
-            receive=receive,
+            pieces, work, len(prompts), key, receive, journal=journal, progress=self.options.progress
         )
 
     def note_plain(self, reason: str) -> None:
@@ -238,10 +235,9 @@ class Engine:
             jobs.sort(key=lambda job: job[1].start * (cluster.size() > 1))
             rows = torch.tensor([-1, *order]) + 1
             pieces = [Piece(ids, torch.cat([rows[:1], rows[1:][p.start : p.stop]])) for ids, p in jobs]
-            name = metric.name if metric else ""
-            journal = bool(variants) and not is_callers(name)
-            values = self._dispatch(
-                prompts, pieces, work, (standing, variants, name), reads, len(rows), journal
+            about, name = (standing, variants), metric.name if metric else ""
+            values = self.dispatch(
+                prompts, pieces, work, about, metric=name, reads=reads, journal=bool(order)
             )
         if values.isnan().any():
             raise ValueError(

@@ -10,7 +10,7 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 from interp_icl.engine import paths
 from interp_icl.engine.dispatch import Found, Piece
-from interp_icl.engine.metrics import Metric, MetricLike, is_callers, measure
+from interp_icl.engine.metrics import Metric, MetricLike, measure
 from interp_icl.engine.sweep import RunOptions
 from interp_icl.methods import ablation, interventions
 from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
@@ -67,8 +67,8 @@ def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
     with engine.borrowed(prompts, edits := setup.edits(heads)):
         engine.obstacle(prompts, [*engine.standing, *edits], None)  # recorded even if no piece runs here
     batches = paths.batches(engine, prompts, wanted, prompts.select(setup.positions))
-    job, journal = ("paths", wanted, edits, about["metric"]), not is_callers(about["metric"])
-    rows = engine.by_batch(prompts, batches, work, job, rows=1 + len(wanted), journal=journal)
+    pieces = [Piece(ids, torch.arange(1 + len(wanted))) for ids in batches]
+    rows = engine.dispatch(prompts, pieces, work, (wanted, edits), metric=about["metric"], journal=True)
     effects: dict[Any, Tensor] = dict(zip(wanted, rows[1:] - rows[0], strict=True))
     return Circuit(
         values=torch.stack([effects[path] for path in real]),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformer_lens import TransformerBridge
+from transformer_lens.utilities.multi_gpu import maybe_cast_floating_buffers, maybe_cast_floating_params
 from transformers import AutoModelForCausalLM
 
 from interp_icl import cluster
@@ -67,13 +68,15 @@ def load_model(
         # New parameter objects over the same storage: a cast or a move then leaves the caller's alone.
         shared = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in source.parameters()}
         own = copy.deepcopy(source, shared)
+        for cast in (maybe_cast_floating_params, maybe_cast_floating_buffers) if dtype else ():
+            cast(own, dtype)
     else:
         name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else os.fspath(source)
         decoder_config(name, revision)  # its message comes first
         if tokenizer is None and Path(name).is_dir() and not any(Path(name).glob("*token*")):
             raise ValueError(f"The folder {name} has no tokenizer. Save one there, or pass tokenizer=.")
-        own, dtype = pretrained(name, revision, dtype or torch.float32).to(device), None
-    options = {"revision": revision, "device": device, "dtype": dtype, "tokenizer": copy.deepcopy(tokenizer)}
+        own = pretrained(name, revision, dtype or torch.float32).to(device)
+    options = {"revision": revision, "device": device, "tokenizer": copy.deepcopy(tokenizer)}
     model = _faithful_bridge(own.eval(), name, options)
     model.cfg.revision = revision
     return model
@@ -88,10 +91,10 @@ def _faithful_bridge(own: Any, name: str, options: dict[str, Any]) -> Transforme
         return own(tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits.cpu()
 
     own.set_attn_implementation("eager")
-    before, expected = own.dtype, logits()
+    expected = logits()
     with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
         model = TransformerBridge.boot_transformers(name, hf_model=own, **options).eval()
-    if own.dtype == before and (gap := distance(logits(), expected)) > max(TOLERANCE[before], _FAITHFUL):
+    if (gap := distance(logits(), expected)) > max(TOLERANCE[own.dtype], _FAITHFUL):
         raise ValueError(
             f"TransformerLens does not reproduce this {type(own).__name__}: its logits differ from Hugging "
             f"Face's by {gap:.1e} (relative). Every analysis would be of another model."

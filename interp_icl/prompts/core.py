@@ -322,11 +322,15 @@ def split_queries(prompts: Prompts, seed: int) -> tuple[Tensor, Tensor]:
     return first.nonzero()[:, 0], (~first).nonzero()[:, 0]
 
 
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
 def digest(*tensors: Tensor) -> str:
     """A short fingerprint of some tensors' contents."""
     hashed = hashlib.sha256()
     for tensor in tensors:
-        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        hashed.update(raw_bytes(tensor))
     return hashed.hexdigest()[:16]
 
 

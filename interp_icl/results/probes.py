@@ -98,7 +98,8 @@ class LayerProbes(Result):
         return predictions(states, self.weights, self.bias, bool(self.classes))
 
     def title(self) -> str:
-        return f"Probes for {self.settings['target']}, at {self.settings['token']}"
+        control = f" ({name})" if (name := self.settings["prompts"].get("control")) else ""
+        return f"Probes for {self.settings['target']}, at {self.settings['token']}{control}"
 
     def notes(self) -> list[str]:
         return [*_notes(self.settings), *self.optimizer_notes()]

@@ -10,6 +10,8 @@ from matplotlib.patches import FancyArrowPatch
 
 from interp_icl.views.figures import COLOURS, Picture, literal, name_ticks, picture
 
+_BOX = 0.45, 0.26  # half of a head's box with a margin, in inches
+
 
 def heatmaps(
     cells: np.ndarray,
@@ -44,6 +46,17 @@ def heatmaps(
     return figure
 
 
+def _clear_bend(start: np.ndarray, end: np.ndarray, others: np.ndarray) -> float:
+    """The least bend that keeps an edge off the other heads' boxes, or else the best one. In inches."""
+    t, across = np.linspace(0, 1, 60)[:, None], (end - start)[::-1] * [1, -1]
+
+    def clearance(bend: float) -> float:
+        curve = (1 - t) * start + t * end + 2 * t * (1 - t) * bend * across
+        return float((np.abs(curve[:, None] - others) / _BOX).max(2).min(initial=1))
+
+    return max(sorted(np.linspace(-0.3, 0.3, 21), key=abs), key=clearance)
+
+
 def circuit(
     nodes: Sequence[tuple[int, str]],
     edges: Sequence[Sequence[int]],
@@ -67,12 +80,18 @@ def circuit(
         axes.text(*place, name, ha="center", va="center", zorder=3, bbox={"boxstyle": "round", "fc": "white"})
         for place, name in zip(places, [*(name for _, name in nodes), "output"], strict=True)
     ]
-    largest = float(np.abs(helps).max()) or 1.0
+    axes.set(
+        xlim=(-0.5, len(layers) + 0.5),
+        ylim=(min(heights) - 0.9, max(heights) + 0.9),
+        yticks=[],
+        xlabel="layer",
+    )
+    largest, points = float(np.abs(helps).max()) or 1.0, axes.transData.transform(places) / figure.dpi
     for (sender, receiver), effect, passes in zip(edges, helps, solid, strict=True):
         start, end, size = places[sender], places[receiver], abs(effect) / largest
         if size < 0.02:
             continue
-        bend = 0.12 * (end[0] - start[0] > 1) * (-1 if start[1] + end[1] >= 0 else 1)
+        bend = _clear_bend(points[sender], points[receiver], np.delete(points, [sender, receiver], 0))
         arrow = FancyArrowPatch(
             start,
             end,
@@ -84,22 +103,16 @@ def circuit(
             connectionstyle=f"arc3,rad={bend}",
             linewidth=0.5 + 5 * size,
             linestyle="-" if passes else ":",
-            color=COLOURS[1] if effect > 0 else COLOURS[0],
+            color=COLOURS[0] if effect > 0 else COLOURS[1],
             alpha=0.85 if passes else 0.5,
         )
         axes.add_patch(arrow)
-    axes.set(
-        xlim=(-0.5, len(layers) + 0.5),
-        ylim=(min(heights) - 0.9, max(heights) + 0.9),
-        yticks=[],
-        xlabel="layer",
-    )
     axes.set_xticks(range(len(layers)), [str(layer) for layer in layers])
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.grid(False)
     keys: dict[str, Any] = {
-        "the path helps": (COLOURS[1], "-"),
-        "it hurts": (COLOURS[0], "-"),
+        "the path helps": (COLOURS[0], "-"),
+        "it hurts": (COLOURS[1], "-"),
         "within noise": ("grey", ":"),
     }
     handles = [Line2D([], [], color=colour, linestyle=style, linewidth=2) for colour, style in keys.values()]

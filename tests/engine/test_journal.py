@@ -77,7 +77,7 @@ def test_any_change_starts_afresh(tmp_path, change):
     options, prompts, context = {"method": "mean", "batch_size": 1}, tiny.prompts(model), nullcontext()
     interrupt(lambda: icl.ablate_heads(model, prompts, **options), tmp_path, 3)
     if change == "weight":
-        model.blocks[1].attn.o.original_component.weight.data[3, 5] += 1
+        model.blocks[1].attn.o.original_component.weight.data[3, 4:6] *= -1
     elif change == "prompts":
         prompts = prompts.shuffled()
     elif change == "edit":

@@ -43,9 +43,12 @@ def test_bad_arguments(model_folder, tmp_path):
         icl.evaluate(tiny.hf_model("gpt2"), None)
 
 
-def test_a_model_that_bridging_would_change_is_refused():
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_a_model_that_bridging_would_change_is_refused(dtype):
     with pytest.raises(ValueError, match="does not reproduce this GPT2LMHeadModel"):
-        icl.load_model(tiny.hf_model("gpt2", scale_attn_weights=False), tokenizer=tiny.tokenizer())
+        icl.load_model(
+            tiny.hf_model("gpt2", scale_attn_weights=False), tokenizer=tiny.tokenizer(), dtype=dtype
+        )
 
 
 def test_missing_weights_are_not_made_up(tmp_path):
