@@ -371,7 +371,7 @@ JOBS = [
     Job("bayes_regret", prompts(128), Case.passes, **CONCEPTS),
     Job("wrong_labels", prompts(128), lambda c: c.passes(5), **CONCEPTS),
     Job(
-        "study_regret", prompts(128), lambda c: c.passes(7), command="regret", note="study_bayes", **CONCEPTS
+        "study_regret", prompts(128), lambda c: c.passes(6), command="regret", note="study_bayes", **CONCEPTS
     ),
     Job(
         "pretraining_error",

@@ -12,7 +12,7 @@ from interp_icl.engine.dispatch import Found, Piece
 from interp_icl.engine.fast import UNHOOKED, Layers
 from interp_icl.engine.metrics import NEXT_TOKEN, largest
 from interp_icl.engine.packing import Layout, Work, shared_prefix
-from interp_icl.engine.placement import Batch, Editor, Reads
+from interp_icl.engine.placement import Batch, Editor
 from interp_icl.engine.sweep import Engine
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import SCHEMES
@@ -34,8 +34,7 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
 
     with engine.borrowed(whole, engine.standing):
         if named and engine.obstacle(whole, engine.standing, None) is None:
-            held = Reads([("k", layer) for layer in range(len(engine.model.blocks))], "all", lambda *_: None)
-            batches = (ids for ids, _ in engine.planner.fast(whole, engine.standing, [], held))
+            batches = engine.planner.decoding(whole)
             return engine.dispatch(whole, map(Piece, batches), work, "generation")[0]
     new = torch.empty(len(prompts), 0, dtype=torch.long)
     for _ in range(count):

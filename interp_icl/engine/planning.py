@@ -107,6 +107,12 @@ class Planner:
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
         return self.batches(lengths, limits)
 
+    def decoding(self, prompts: Prompts) -> Iterator[Tensor]:
+        """Batches that hold every layer's keys and values. Each new token reads all weights once a batch."""
+        lengths, heads = prompts.lengths, self.cfg.n_key_value_heads or self.cfg.n_heads
+        held = self.item * (2 * self.cfg.n_layers * heads * self.cfg.d_head + 2 * lengths)
+        return self.batches(lengths, [(lengths * (self.token_bytes + held), self.budget)])
+
     def batches(
         self, lengths: Tensor, limits: list[tuple[Tensor, float]], group: Tensor | None = None
     ) -> Iterator[Tensor]:

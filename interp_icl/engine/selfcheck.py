@@ -16,6 +16,7 @@ from interp_icl.engine.placement import Batch, Editor
 from interp_icl.engine.plain import forward, scored_logits
 from interp_icl.models.agreement import TOLERANCE, distance
 from interp_icl.models.anatomy import hf_config, weight_like, windows
+from interp_icl.models.small import SmallTransformer
 from interp_icl.prompts.core import Prompts, Role
 from interp_icl.prompts.schemes import kept_tokens
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
@@ -44,7 +45,7 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     if problem is None and checked < int(lengths.max()):
         longest, covers = prompts[int(lengths.argmax())], int(lengths.max())
         shots = int(longest.shots)
-        if getattr(hf_config(model), "model_type", None) in _UNLIMITED_RANGE and not any(windows(model)):
+        if _has_unlimited_range(model):
             shots, covers = 2, sys.maxsize
         elif prompts.rule and covers > _LONGEST:  # the plain way is quadratic in memory
             shots = shots * _LONGEST // covers
@@ -53,6 +54,11 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
         problem = _compare(model, modules, longest)
         verdicts[state] = covers, problem
     return problem
+
+
+def _has_unlimited_range(model: Any) -> bool:
+    known = getattr(hf_config(model), "model_type", None) in _UNLIMITED_RANGE
+    return isinstance(model.original_model, SmallTransformer) or (known and not any(windows(model)))
 
 
 def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | None:

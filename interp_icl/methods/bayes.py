@@ -22,7 +22,7 @@ from interp_icl.results.report import Report
 from interp_icl.training.loop import train
 from interp_icl.training.run import read_config
 
-_BLIND = "ignoring the examples"
+_EXACT, _BLIND = "exact averaging", "ignoring the examples"
 
 
 def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor]:
@@ -31,7 +31,7 @@ def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor
     logits = torch.cat([engine.score(part, [], EACH_OUTPUT)[0] for part in prompts.growing(range(points))], 1)
     return {
         "model": logits[:, :points].double().log_softmax(2),
-        "exact averaging": exact.predictive[:, :points].log(),
+        _EXACT: exact.predictive[:, :points].log(),
         _BLIND: prompts.origin.task.probabilities(prompts.xs[:, :points]).mean(2).log(),
     }
 
@@ -39,12 +39,16 @@ def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor
 def bayes_kl(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
     """KL(exact predictor || model) against the number of examples, on prompts of a ``concepts`` task."""
     engine = Engine(model, **options)
-    found = _predictions(engine, prompts)
-    exact = found.pop("exact averaging")
+    return _kl(engine, prompts, _predictions(engine, prompts))
+
+
+def _kl(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
+    exact = found[_EXACT]
     return Lines.of(
         {
             name: (exact.exp() * (exact - own)).where(exact.isfinite(), 0).sum(2).T
             for name, own in found.items()
+            if name != _EXACT
         },
         range(exact.shape[1]),
         labels=["examples", "KL in nats"],
@@ -58,7 +62,11 @@ def bayes_kl(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOption
 def bayes_regret(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
     """Cumulative log-loss on the observed labels, less that of the best concept in hindsight."""
     engine = Engine(model, **options)
-    found, points = _predictions(engine, prompts), prompts.origin.shots + 1
+    return _regret(engine, prompts, _predictions(engine, prompts))
+
+
+def _regret(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
+    points = prompts.origin.shots + 1
     labels, best = prompts.ys[:, :points, None], exact_bayes(prompts).best_loss[:, :points]
     lines = {name: (-own.gather(2, labels)[..., 0].cumsum(1) - best).T for name, own in found.items()}
     bound = math.log(prompts.origin.task.pool)
@@ -114,11 +122,11 @@ def study_bayes(
     model: Any, prompts: RegressionPrompts, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:
     """Regret, KL, probes for the posterior and wrong labels, on prompts of a ``concepts`` task."""
-    exact_bayes(prompts)
+    found = _predictions(engine := Engine(model, **options), prompts)
     early = prompts.first(min(3, prompts.origin.shots))
     results: dict[str, Result] = {
-        "regret": bayes_regret(model, prompts, **options),
-        "kl": bayes_kl(model, prompts, **options),
+        "regret": _regret(engine, prompts, found),
+        "kl": _kl(engine, prompts, found),
         "posterior": probe_layers(model, early, "posterior", untrained=True, seed=seed, **options),
     }
     if prompts.origin.task.noise:  # without noise, no concept allows a wrong label

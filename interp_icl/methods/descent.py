@@ -11,7 +11,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.gradients import query_sensitivities
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.catalog import Learner, learner
-from interp_icl.methods.probes import hidden_states, probe_layers
+from interp_icl.methods.probes import read_answers
 from interp_icl.methods.regression import problem, resolved, tuned, tuning_examples
 from interp_icl.models.anatomy import describe_model
 from interp_icl.models.loading import untrained_like
@@ -117,15 +117,15 @@ def match_layers(
     xs, ys, query, target = problem(prompts.origin.examples, prompts.origin.shots)
     theirs = torch.cat([each.predict(xs, ys, query)[..., 0] for each in algorithms])
 
-    def distances(own: Any) -> Tensor:
-        probes = probe_layers(own, prompts, seed=seed, **options)
-        read = probes.predict(hidden_states(own, prompts, **options))[1:, None, :, 0]
+    def distances(runner: Engine) -> Tensor:
+        probes, guesses = read_answers(runner, prompts, seed)
+        read = guesses[1:, None, :, 0]
         # A probe undoes any shrinkage, and so would pass for a later step unless the algorithms get that too.
         fitted, truth = theirs[:, probes.groups < 0], target[probes.groups < 0].double()
         scale = (fitted @ truth / fitted.square().sum(1, keepdim=True)).nan_to_num()
         return (read - scale * theirs).square()[None, ..., probes.groups >= 0]
 
-    values, control = distances(model), distances(untrained_like(model, seed))
+    values, control = distances(engine), distances(Engine(untrained_like(model, seed), **options))
     half = values.shape[-1] // 2
     about = engine.describe(prompts)
     return LayerFits(

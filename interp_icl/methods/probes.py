@@ -129,6 +129,14 @@ def probe_layers(
     return replace(found, settings=found.settings | {"positions": positions, "example": example})
 
 
+def read_answers(engine: Engine, prompts: Prompts, seed: int) -> tuple[LayerProbes, Tensor]:
+    """The default probes, and their predictions for all of the prompts, from one pass."""
+    view = _View.of(prompts, "last", None)
+    states = _states(engine, prompts, [view.token], None)
+    [probes] = _probe(engine, [view], None, None, False, None, seed, [states])
+    return probes, probes.predict(states[0])
+
+
 def probe_examples(
     model: Any,
     prompts: Prompts,
@@ -251,6 +259,7 @@ def _probe(
     untrained: bool,
     given_groups: Any,
     seed: int,
+    read: list[Tensor] | None = None,
 ) -> list[LayerProbes]:
     model, seed = engine.model, whole_number("seed", seed, 0)
     if from_examples(targets) and not views[0].follows_its_examples:
@@ -264,7 +273,9 @@ def _probe(
     splits = [_held_out(aim, own, seed) for aim, own in zip(aims, groups, strict=True)]
     engines = [engine, *([Engine(untrained_like(model, seed), **vars(engine.options))] if untrained else [])]
     one_pass = all(view.prompts is views[0].prompts for view in views)
-    read = [_states(e, views[0].prompts, [v.token for v in views], heads) for e in engines if one_pass]
+    read = read or [
+        _states(e, views[0].prompts, [v.token for v in views], heads) for e in engines if one_pass
+    ]
     rows = [f"layer {i}" for i in range(len(model.blocks))] if heads is None else list(map(head_name, heads))
     results = []
     with progress_bar(len(views), engine.options.progress) as bar:

@@ -9,6 +9,7 @@ import torch
 from transformer_lens import TransformerBridge
 from transformer_lens.utilities.multi_gpu import maybe_cast_floating_buffers, maybe_cast_floating_params
 from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from interp_icl import cluster
 from interp_icl.checks import one_of
@@ -92,7 +93,7 @@ def _faithful_bridge(own: Any, name: str, options: dict[str, Any]) -> Transforme
 
     own.set_attn_implementation("eager")
     expected = logits()
-    with torch.random.fork_rng(devices=[]):  # bridging initialises layers that it then overwrites
+    with torch.random.fork_rng(devices=[]), no_init_weights():  # bridging overwrites the layers that it makes
         model = TransformerBridge.boot_transformers(name, hf_model=own, **options).eval()
     if (gap := distance(logits(), expected)) > max(TOLERANCE[own.dtype], _FAITHFUL):
         raise ValueError(
