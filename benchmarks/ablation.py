@@ -84,7 +84,9 @@ def main() -> None:
         for positions in args.positions:
             n, shared = JOBS[positions]
             prompts = task.prompts(model, n=n, shots=args.shots, shared=shared)
-            ours = partial(icl.ablate_heads, model, prompts, positions=positions, progress=False)
+            ours = partial(
+                icl.ablate_heads, model, prompts, method="zero", positions=positions, progress=False
+            )
             effects = ours(heads=sample)
             plain = partial(plain_head, model, prompts, positions)
             difference = max((plain(h, 8) - effects.baseline - effects.values[h]).abs().max() for h in sample)

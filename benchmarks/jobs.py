@@ -151,7 +151,7 @@ def _probe_examples(c: Case) -> float:
 
 
 def _apply_probes(c: Case) -> None:
-    short = Case(c.source, c.model, 16, 1).prompts
+    short = icl.TextTask.builtin("antonym").prompts(c.model, 16, 1, template=TEMPLATE)
     icl.apply_probes(icl.probe_layers(c.model, short), c.model, c.prompts)
 
 

@@ -15,17 +15,28 @@ SECTIONS = {
     "Models": ("models",),
     "Tasks and prompts": ("tasks", "prompts"),
     "Analyses": ("methods",),
-    "Edits and processes": ("engine", "cluster"),
+    "Edits, metrics and processes": ("engine", "cluster"),
     "Training and learners": ("training", "learners"),
     "Results": ("results", "stored"),
 }
-INTERNAL = "_", "sees", "predicting", "in_order", "other_orders", "token_at", "arrange", "describe", "rows"
+INTERNAL = (
+    "_",
+    "sees",
+    "predicting",
+    "in_order",
+    "other_orders",
+    "token_at",
+    "arrange",
+    "describe",
+    "rows",
+    "corrupted",
+)
 API = """# API reference
 
 Every name is in `interp_icl`, and `help(name)` has its details. `**options` of an analysis are
 [those of the engine](engine.md#options-of-every-analysis) and, for ablations, the keywords of
-`ablate_heads`. Every result has `to_frame()`, `plot()`, `notes()`, `to_csv(path)`, `save(path)`
-and `settings`."""
+`ablate_heads`. Every result has `to_frame()`, `plot()`, `notes()`, `to_csv(path)`, `save(path)`,
+`settings` and [`queries`](statistics.md#intervals)."""
 CLI = """# Command reference
 
 `python -m interp_icl` is the same as `interp-icl`. Progress goes to stderr. Bad input ends in one message
@@ -53,9 +64,10 @@ def entries(name: str, thing: Any) -> Iterator[str]:
     if inspect.isfunction(thing):
         yield row(call(name, thing), summary(thing))
         return
-    tensors = [f"`{field}` [{', '.join(axes)}]" for field, axes in getattr(thing, "axes", {}).items()]
+    axes = getattr(thing, "axes", {})
+    tensors = [f"`{field}` [{', '.join(axes[field])}]" for field in axes if field != "queries"]
     settings = dataclasses.is_dataclass(thing) and (
-        name.endswith("Config") or name in ("Edit", "RegressionTask")
+        name.endswith("Config") or name in ("Edit", "Metric", "RegressionTask")
     )
     fields = [f"`{field.name}`" for field in dataclasses.fields(thing)] if settings else []
     listed = ", ".join(tensors or fields)

@@ -2,6 +2,7 @@ from .cluster import alone as alone
 from .engine.edits import Edit as Edit
 from .engine.edits import editing as editing
 from .engine.journal import resumable as resumable
+from .engine.metrics import Metric as Metric
 from .learners.catalog import Learner as Learner
 from .learners.catalog import learner as learner
 from .methods.ablation import ablate_groups as ablate_groups
@@ -104,8 +105,10 @@ from .results.pruning import HeadShares as HeadShares
 from .results.pruning import Pruning as Pruning
 from .results.report import Report as Report
 from .results.scores import Comparison as Comparison
+from .results.scores import Controls as Controls
 from .results.scores import Scores as Scores
 from .results.simulation import Simulation as Simulation
+from .results.statistics import interval as interval
 from .results.support import Support as Support
 from .stored import load_result as load_result
 from .tasks.regression import RegressionTask as RegressionTask

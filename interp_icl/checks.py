@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 MAX_RESULT = 2_000_000_000
+MAX_SEED = 2**62
 
 
 def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
@@ -17,7 +18,7 @@ def one_of(name: str, value: Any, allowed: Collection[str]) -> None:
 def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Return ``value`` as an int, refusing anything else and anything outside ``low..high``."""
     try:
-        number = operator.index(value)
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:
         raise ValueError(f"{name} must be a whole number, not {value!r}.") from None
     if number < low or (high is not None and number > high):
@@ -33,6 +34,13 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def not_negative(name: str, value: Any) -> float:
+    """Return ``value`` as a float, refusing anything but a finite number from zero up."""
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
+        raise ValueError(f"{name} must be zero or a positive number, not {value!r}.")
+    return float(value)
+
+
 def check_result_size(numbers: int) -> None:
     """Refuse a result that would not fit in memory, before the work."""
     if numbers > MAX_RESULT:
@@ -40,3 +48,9 @@ def check_result_size(numbers: int) -> None:
             f"That result would hold {numbers:,} numbers, and the limit is {MAX_RESULT:,}. "
             "Use fewer prompts, heads or layers."
         )
+
+
+def check_limit(what: str, count: int, limit: int, advice: str) -> None:
+    """Refuse a job that is far too large, before any of it is done."""
+    if count > limit:
+        raise ValueError(f"That would take {count:,} {what}, and the limit is {limit:,}. {advice}")

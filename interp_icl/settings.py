@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast, dataclass_transform, get_type_hints
 
+import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 T = TypeVar("T")
@@ -20,6 +21,7 @@ def settings_class(cls: type[T]) -> type[T]:
         for name, adapter in _adapters(cast(Any, cls)).items():
             value = getattr(self, name)
             try:
+                _refuse_truths(name, value, _hints(cast(Any, cls))[name])
                 object.__setattr__(self, name, adapter(value))
             except ValidationError as error:
                 reasons = "; or ".join(dict.fromkeys(item["msg"].lower() for item in error.errors()))
@@ -30,6 +32,19 @@ def settings_class(cls: type[T]) -> type[T]:
     return dataclass(frozen=True)(cls)
 
 
+def _refuse_truths(name: str, value: Any, hint: Any) -> None:
+    """Pydantic would read true as the number 1."""
+    if isinstance(value, bool | np.bool_) and hint is not bool:
+        raise ValueError(f"{name} cannot be {value!r}: it is not a setting that is switched on or off.")
+    for entry in value if isinstance(value, list | tuple) else ():
+        _refuse_truths(name, entry, hint)
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
 @functools.cache
 def _adapters(cls: Any) -> dict[str, Callable[[Any], Any]]:
     config = ConfigDict(allow_inf_nan=False)
@@ -37,7 +52,7 @@ def _adapters(cls: Any) -> dict[str, Callable[[Any], Any]]:
         name: functools.partial(from_dict, hint, where=f"[{name}]")
         if hasattr(hint, "__dataclass_fields__")
         else TypeAdapter(hint, config=config).validate_python
-        for name, hint in get_type_hints(cls, include_extras=True).items()
+        for name, hint in _hints(cls).items()
     }
 
 

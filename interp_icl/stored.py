@@ -1,6 +1,7 @@
-"""Open a saved result of any kind."""
+"""Open a saved result of any kind and any format."""
 
 from pathlib import Path
+from typing import Any
 
 import interp_icl
 from interp_icl.results import storage
@@ -9,15 +10,35 @@ from interp_icl.results.base import Result
 
 def load_result(path: str | Path) -> Result:
     """Open a folder written by ``result.save`` or by a command's ``--out``."""
-    file = Path(path) / "result.json"
-    if not file.is_file():
-        raise FileNotFoundError(f"{path} is not a saved result: it has no result.json.")
-    about, tensors = storage.read_json(file), storage.read_tensors(file.with_suffix(".safetensors"))
+    folder = Path(path).expanduser()
+    about, tensors = storage.read_description(folder), storage.read_tensors(folder / storage.VALUES)
     name = str(about.get("kind"))
     kind = getattr(interp_icl, name) if name in interp_icl.__all__ else None  # type: ignore[attr-defined]
     if not (isinstance(kind, type) and issubclass(kind, Result)):
-        raise ValueError(f"{file} holds a {name!r}, which this release does not know. Upgrade.")
+        raise ValueError(f"{folder} holds a {name!r}, which this release does not know. Upgrade.")
     try:
-        return kind(**(about["fields"] | tensors))
+        fields = about["fields"] | tensors
+        return kind(**(_from_format_1(name, fields) if about["format"] == 1 else fields))
     except (TypeError, KeyError) as error:
         raise ValueError(f"The result in {path} is incomplete ({error}).") from None
+
+
+def _from_format_1(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 tells rates and losses by their names, and names no condition as the base."""
+
+    def is_rate(name: Any) -> bool:
+        return str(name).split(",")[0] in ("accuracy", "label_accuracy", "flip rate", "Rec2FTP")
+
+    settings, added = fields["settings"], dict[str, Any]()
+    if kind == "Comparison":
+        added["rates"] = [measure for measure in fields["measures"] if is_rate(measure)]
+        added["base"] = None if "method" in settings else fields["conditions"][0]
+    if kind == "Lines" and is_rate(fields["labels"][1]) and (fields["values"] >= 0).all():
+        added["rates"] = fields["lines"]
+    if "metric" in settings:
+        lower_is_better = settings["metric"] in ("kl", "squared_error")
+        added["settings"] = {
+            "lower_is_better": lower_is_better,
+            "is_rate": is_rate(settings["metric"]),
+        } | settings
+    return fields | added

@@ -9,11 +9,11 @@ from interp_icl.cli import common
 from interp_icl.cli.inputs import Inputs, command, parse_heads
 
 
-@command
+@command("heads", "controls", "top_heads", "specificity", "groups", "attention")
 def ablate(
     inputs: Inputs,
     positions: Annotated[str, Option(help="all, last, query, inputs or labels.")] = "all",
-    method: Annotated[str, Option(help="zero, mean or resample.")] = "zero",
+    method: Annotated[str, Option(help="mean, resample or zero.")] = "mean",
     reference: Annotated[
         str | None,
         Option(
@@ -21,6 +21,9 @@ def ablate(
         ),
     ] = None,
     metric: common.Metric = None,
+    smallest_effect: Annotated[
+        float | None, Option(help="A significant head clearly passes this size.  [default: the metric's own]")
+    ] = None,
     heads: Annotated[str | None, Option(help="Only these heads, as 5.1,7.10 or L5H1,L7H10.")] = None,
     group: Annotated[
         list[str] | None, Option(metavar="NAME=HEADS", help="Also ablate these together.")
@@ -44,6 +47,7 @@ def ablate(
         method=method,
         positions=positions,
         metric=metric,
+        smallest_effect=smallest_effect,
         reference=prompts[1] if reference else None,
         seed=inputs.seed,
         memory_gb=inputs.memory_gb,

@@ -4,7 +4,7 @@ import interp_icl as icl
 from interp_icl.cli.inputs import TASK_OPTIONS, Inputs, command
 
 
-@command(without=(*TASK_OPTIONS, "n", "seed", "memory_gb"))
+@command("support", without=(*TASK_OPTIONS, "n", "seed", "memory_gb"))
 def check(inputs: Inputs) -> "icl.Report":
     """Test a model's hooks and fast path, and list the analyses that it supports."""
     support = icl.check_model(inputs.model, **inputs.given("device", "dtype", "revision", "step"))

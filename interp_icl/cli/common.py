@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -15,24 +16,20 @@ if TYPE_CHECKING:
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Save the results and report.html here. A stopped sweep goes on.")
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in an existing --out.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the report in --out. Other files stay.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of text.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ... Under a launcher, cuda is each process's own.")]
 Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
 Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default: its latest]")]
 Metric = Annotated[
-    str | None, Option(help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error.")
+    str | None,
+    Option(
+        help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error."
+        "  [default: suits the task]"
+    ),
 ]
 Scheme = Annotated[str | None, Option(help="causal, prefix, bag, invicl, ...  [default: the model's own]")]
 Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
-
-
-def check_out(out: Path | None, overwrite: bool) -> None:
-    """Refuse a bad ``--out`` before any work is done."""
-    from interp_icl import cluster
-    from interp_icl.results.storage import check_free
-
-    cluster.from_first(lambda: None if out is None else check_free(out, overwrite))
 
 
 def say(text: object, file: TextIO | None = None) -> None:
@@ -43,15 +40,26 @@ def say(text: object, file: TextIO | None = None) -> None:
         print(text, file=file)
 
 
-def deliver(job: Callable[[], Report], out: Path | None, overwrite: bool, as_json: bool) -> None:
-    """Make a report, going on from any unfinished sweeps in ``out``; then save and print it."""
+def deliver(
+    job: Callable[[], Report], parts: Sequence[str], out: Path | None, overwrite: bool, as_json: bool
+) -> None:
+    """Check ``out``; make a report, going on from any unfinished sweeps there; then save and print it.
+
+    Args:
+        parts: Every part that the report may have, the main one first.
+    """
     import interp_icl as icl
     from interp_icl import cluster
-    from interp_icl.results.storage import PROGRESS
+    from interp_icl.results import folders
 
-    with icl.resumable(out and out / PROGRESS):
-        report = job()
-        cluster.from_first(lambda: _publish(report, out, overwrite, as_json))
+    out = out and out.expanduser()
+    with ExitStack() as held:
+        if out is not None:
+            reservation = folders.reserved(out, folders.report_files(parts[0], parts), overwrite)
+            cluster.from_first(lambda: held.enter_context(reservation))
+        with icl.resumable(out and out / folders.PROGRESS):
+            report = job()
+            cluster.from_first(lambda: _publish(report, out, overwrite, as_json))
 
 
 def _publish(report: Report, out: Path | None, overwrite: bool, as_json: bool) -> None:

@@ -8,7 +8,7 @@ import interp_icl as icl
 from interp_icl.cli.inputs import TASK_OPTIONS, Inputs, command
 
 
-@command(without=("shared", "scheme"))
+@command("vector", without=("shared", "scheme"))
 def concept(
     inputs: Inputs,
     method: Annotated[str, Option(help="heads, state or soft-tokens.")] = "heads",
@@ -38,7 +38,7 @@ def concept(
     return icl.Report(f"{model.cfg.model_name} on {vector.name}", {"vector": vector}, "vector")
 
 
-@command(without=TASK_OPTIONS)
+@command("regret", "kl", "posterior", "wrong_labels", without=TASK_OPTIONS)
 def regret(
     inputs: Inputs,
     length: Annotated[int | None, Option(help="Points to predict.  [default: 60; a run's own]")] = None,

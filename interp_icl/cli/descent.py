@@ -8,7 +8,7 @@ import interp_icl as icl
 from interp_icl.cli.inputs import Inputs, command
 
 
-@command
+@command("dual", "untrained", "stacked", "bound", "features")
 def dual(
     inputs: Inputs, layer: Annotated[int | None, Option(help="Only this layer.  [default: all]")] = None
 ) -> "icl.Report":
@@ -17,7 +17,7 @@ def dual(
     return icl.study_dual(model, prompts, layer, inputs.seed, memory_gb=inputs.memory_gb)
 
 
-@command
+@command("similarity", "accuracy", "recall", "order", "sparsity", "algorithms", "layers", "anisotropic")
 def gradients(
     inputs: Inputs,
     rate: Annotated[

@@ -1,6 +1,6 @@
 """``interp-icl eval``"""
 
-from functools import partial
+from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +8,8 @@ from typer import Option
 
 import interp_icl as icl
 from interp_icl.cli import common
+
+_USUAL_SHIFTS = 5
 
 
 def evaluate(
@@ -35,22 +37,28 @@ def evaluate(
 ) -> None:
     """Compare a trained model with classical learners, in and out of distribution."""
     shifts = {text: _changes(text) for text in shift if text != "none"} if shift else None
-    common.check_out(out, overwrite)
-    icl.Run(Path(model)).about()  # refuses a language model before it is downloaded
-    loaded = icl.load_model(model, device=device, step=step)
-    own = icl.training_task(loaded, task)
-    report = partial(
-        icl.study_regression,
-        loaded,
-        own,
-        n=n,
-        shots=shots,
-        seed=seed,
-        shifts=shifts,
-        learners=learner or None,
-        scheme=scheme,
-    )
-    common.deliver(report, out, overwrite, as_json)
+
+    def report() -> icl.Report:
+        icl.Run(Path(model)).about()  # refuses a language model before it is downloaded
+        loaded = icl.load_model(model, device=device, step=step)
+        return icl.study_regression(
+            loaded,
+            icl.training_task(loaded, task),
+            n=n,
+            shots=shots,
+            seed=seed,
+            shifts=shifts,
+            learners=learner or None,
+            scheme=scheme,
+        )
+
+    common.deliver(report, error_parts(shifts), out, overwrite, as_json)
+
+
+def error_parts(shifts: Sized | None = None) -> list[str]:
+    """The parts that ``study_regression`` may give."""
+    count = _USUAL_SHIFTS if shifts is None else len(shifts)
+    return ["errors", *(f"shift_{index + 1}" for index in range(count))]
 
 
 def _changes(text: str) -> dict[str, str | int]:

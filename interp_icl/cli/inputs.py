@@ -33,11 +33,11 @@ class Inputs:
     instruction: Annotated[str | None, Option(help="Text before the demonstrations.")] = None
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
     bos: Annotated[bool, Option(help="Start with the beginning-of-sequence token.")] = True
-    columns: Annotated[tuple[str, str] | None, Option(metavar="INPUT OUTPUT", help="The file's columns.")] = (
-        None
-    )
-    header: Annotated[bool, Option(help="The file's first row names its columns.")] = True
-    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None
+    columns: Annotated[
+        tuple[str, str] | None, Option(metavar="INPUT OUTPUT", help="The columns of every pair file.")
+    ] = None
+    header: Annotated[bool, Option(help="Each pair file's first row names its columns.")] = True
+    sheet: Annotated[str | None, Option(help="The sheet of every workbook.")] = None
     scheme: common.Scheme = None
     device: common.Device = "cpu"
     dtype: Annotated[str | None, Option(help="float32 (default), bfloat16, float16 or float64.")] = None
@@ -71,16 +71,23 @@ class Inputs:
             drawing["shots"] = model.cfg.training_run["shots"]
         else:
             # Files first, so that a mistake in one costs no download.
-            tasks = [_text_task(self.task, reading), *(_text_task(name, {}) for name in others)]
+            tasks = _text_tasks(self.task, others, reading)
             model = self.loaded()
             if self.template is not None:  # shells make real line breaks awkward
                 drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
-            common.say(tasks[0], sys.stderr)
+            for task in tasks:
+                common.say(task, sys.stderr)
         return model, tasks, drawing | self.given("shots")
 
     def model_and_prompts(self, *others: str, n: tuple[int, int] | None = None) -> tuple[Any, list[Any]]:
-        """The model, and prompts from each task. ``n`` is the default count for text, and for regression."""
+        """The model, and prompts from each task."""
         model, tasks, drawing = self.model_and_tasks(*others)
+        return model, self.prompts(model, tasks, drawing, n)
+
+    def prompts(
+        self, model: Any, tasks: list[Any], drawing: dict[str, Any], n: tuple[int, int] | None
+    ) -> list[Any]:
+        """Prompts from each task. ``n`` is the default count for text, and for regression."""
         if n and not self.shared:
             drawing["n"] = n[isinstance(tasks[0], icl.RegressionTask)]
         drawing |= self.given("n")
@@ -88,26 +95,32 @@ class Inputs:
         prompts = [task.prompts(model, seed=self.seed + index, **drawing) for index, task in enumerate(tasks)]
         prompts = [own.under(self.scheme) for own in prompts]
         common.say(prompts[0][0], sys.stderr)
-        return model, prompts
+        return prompts
 
 
-def command(function: Callable[..., Any] | None = None, *, without: tuple[str, ...] = ()) -> Any:
-    """Give a function of ``(inputs, its own options)`` the options of ``Inputs``, and deliver its report."""
-    if function is None:
-        return functools.partial(command, without=without)
-    shared = [p for p in inspect.signature(Inputs).parameters.values() if p.name not in without]
-    own = list(inspect.signature(function).parameters.values())[1:]
+def command(*parts: str, without: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Give a function of ``(inputs, its own options)`` the options of ``Inputs``, and deliver its report.
 
-    def run(**options: Any) -> None:
-        inputs = Inputs(**{parameter.name: options.pop(parameter.name) for parameter in shared})
-        common.check_out(inputs.out, inputs.overwrite)
-        common.deliver(lambda: function(inputs, **options), inputs.out, inputs.overwrite, inputs.as_json)
+    Args:
+        parts: Every part that the report may have, the main one first.
+    """
 
-    ordered = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared[:2], *own, *shared[2:])]
-    run.__name__, run.__doc__ = function.__name__, function.__doc__
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
-    vars(run)["__signature__"] = inspect.Signature(ordered)
-    return run
+    def decorate(function: Callable[..., Any]) -> Any:
+        shared = [p for p in inspect.signature(Inputs).parameters.values() if p.name not in without]
+        own = list(inspect.signature(function).parameters.values())[1:]
+
+        def run(**options: Any) -> None:
+            inputs = Inputs(**{parameter.name: options.pop(parameter.name) for parameter in shared})
+            job = functools.partial(function, inputs, **options)
+            common.deliver(job, parts, inputs.out, inputs.overwrite, inputs.as_json)
+
+        ordered = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared[:2], *own, *shared[2:])]
+        run.__name__, run.__doc__ = function.__name__, function.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
+        vars(run)["__signature__"] = inspect.Signature(ordered)
+        return run
+
+    return decorate
 
 
 def parse_heads(text: str) -> list[tuple[int, int]]:
@@ -117,9 +130,21 @@ def parse_heads(text: str) -> list[tuple[int, int]]:
     return [(int(match[1]), int(match[2])) for match in found if match]
 
 
-def _text_task(name: str | None, reading: dict[str, Any]) -> Any:
+def _text_tasks(name: str | None, others: tuple[str, ...], reading: dict[str, Any]) -> list[Any]:
+    """Each reading option holds for every file that it can describe, and must describe at least one."""
+    from interp_icl.tasks.pair_files import WORKBOOKS
+    from interp_icl.tasks.text import names_a_file
+
     if name is None:
         raise ValueError(
             "--model is not a regression run, so --task is needed: a file of pairs, or a built-in task."
         )
-    return icl.TextTask.named(name, **reading)
+
+    def describes(option: str, source: str) -> bool:
+        return Path(source).suffix.lower() in WORKBOOKS if option == "sheet" else names_a_file(source)
+
+    sources = [name, *others]
+    options = [{key: value for key, value in reading.items() if describes(key, own)} for own in sources]
+    for unused in set(reading).difference(*options):  # the reader says why it does not fit
+        options[0][unused] = reading[unused]
+    return [icl.TextTask.named(source, **own) for source, own in zip(sources, options, strict=True)]

@@ -8,7 +8,7 @@ import interp_icl as icl
 from interp_icl.cli.inputs import Inputs, command
 
 
-@command(without=("scheme",))
+@command("orders", "properties", "places", without=("scheme",))
 def invariance(
     inputs: Inputs,
     scheme: Annotated[

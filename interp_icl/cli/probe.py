@@ -1,20 +1,25 @@
 """``interp-icl probe``"""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import interp_icl as icl
+from interp_icl.cli import common
 from interp_icl.cli.inputs import Inputs, command, parse_heads
 
 
-@command
+@command("probes", "by_examples", "zero_shot")
 def probe(
     inputs: Inputs,
     target: Annotated[
         str | None,
-        Option(help="answer (default), task, weights, preprocessed, a learner's name, or a .npy file."),
+        Option(
+            help="answer (default), task, weights, preprocessed, a learner's name, "
+            "or a .npy file with a row for each pair."
+        ),
     ] = None,
     versus: Annotated[
         list[str] | None,
@@ -29,14 +34,39 @@ def probe(
     options: dict[str, Any] = {"heads": None if heads is None else parse_heads(heads), "positions": positions}
     options |= {"untrained": untrained, "seed": inputs.seed, "memory_gb": inputs.memory_gb}
     aim = _target(target or ("task" if versus else "answer"))
-    model, parts = inputs.model_and_prompts(*versus or [], n=(512 // (1 + len(versus or [])), 2048))
+    model, tasks, drawing = inputs.model_and_tasks(*versus or [])
+    parts = inputs.prompts(model, tasks, drawing, n=(512 // len(tasks), 2048))
     prompts = icl.mixed_prompts(parts) if versus else parts[0]
+    if isinstance(tasks[0], icl.TextTask) and hasattr(aim, "shape"):
+        aim = _aligned(aim, [pair for task in tasks for pair in task.pairs], len(prompts), str(target))
     results: dict[str, icl.Result] = {"probes": icl.probe_layers(model, prompts, aim, **options)}
     if by_examples:
         results["by_examples"] = icl.probe_examples(model, prompts, aim, **options)
     elif versus and positions == "last":  # the control for tasks that the query alone tells apart
         results["zero_shot"] = icl.probe_examples(model, prompts, aim, examples=[0], **options)
     return icl.Report(f"Probes: {model.cfg.model_name} on {prompts.settings['task']}", results, "probes")
+
+
+def _aligned(rows: Any, pairs: list[tuple[str, str]], prompts: int, name: str) -> Any:
+    """A file with a row for each pair goes with the task's file, whatever prompts are drawn from it."""
+    import numpy as np
+
+    if rows.shape[:1] != (len(pairs),):
+        if rows.shape[:1] != (prompts,):
+            raise ValueError(
+                f"{name} has shape {rows.shape}. It needs a row for each of the {len(pairs)} pairs, in their "
+                f"order, or for each of the {prompts} prompts, in the order in which they are drawn."
+            )
+        common.say(
+            f"{name} has a row for each prompt as drawn, not for each of the {len(pairs)} pairs.", sys.stderr
+        )
+        return rows
+    found: dict[tuple[str, str], Any] = {}
+    for pair, row in zip(pairs, rows, strict=True):
+        if pair in found and not np.array_equal(found[pair], row):
+            raise ValueError(f"The pair {pair!r} is listed twice, with different targets in {name}.")
+        found[pair] = row
+    return found
 
 
 def _target(name: str) -> Any:
@@ -48,7 +78,7 @@ def _target(name: str) -> Any:
 
     if Path(name).suffix.lower() == ".npy":
         try:
-            return np.load(name, allow_pickle=False)
+            return np.load(Path(name).expanduser(), allow_pickle=False)
         except (ValueError, EOFError):
             raise ValueError(f"{name} is not an array of numbers or text saved by numpy.save.") from None
     one_of("target", name, dict.fromkeys([*NAMED, *LEARNERS]))

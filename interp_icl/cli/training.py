@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import interp_icl as icl
 from interp_icl.cli import common
+from interp_icl.cli.evaluate import error_parts
 
 _PRESETS = sorted(path.stem for path in Path(__file__).parent.parent.glob("training/presets/*.toml"))
 Steps = Annotated[int | None, Option(help="How many steps in all.")]
@@ -49,12 +50,27 @@ def train(
     except KeyboardInterrupt as stop:
         common.say(stop, sys.stderr)
         raise
-    common.deliver(
-        lambda: icl.Report(f"Run {out.resolve().name}", {"training": run.curve()}, "training"),
-        out,
-        True,
-        as_json,
-    )
+    report = icl.Report(f"Run {run.path.resolve().name}", {"training": run.curve()}, "training")
+    taken = _holds_other_work(run.path)
+    if taken:
+        common.say(
+            f"{run.path} holds other results, which stay. The training report is not saved.", sys.stderr
+        )
+    common.deliver(lambda: report, ["training"], None if taken else run.path, True, as_json)
+
+
+def _holds_other_work(folder: Path) -> bool:
+    """Whether saving the training report there would replace anything but an earlier one."""
+    from interp_icl import cluster
+    from interp_icl.results import folders
+
+    def look() -> bool:
+        files = folders.report_files("training", [])
+        other_result = folders.saved_kind(folder) not in (None, "TrainingCurve")
+        other_parts = folders.earlier_files(folder) - set(files)
+        return bool(other_result or other_parts or folders.foreign_files(folder, files))
+
+    return cluster.from_first(look)
 
 
 def demo(
@@ -68,6 +84,12 @@ def demo(
     as_json: common.Json = False,
 ) -> None:
     """Train a small model, evaluate it and ablate its heads. Nothing is downloaded."""
-    common.check_out(out, overwrite or [path.name for path in out.glob("[!.]*")] == ["run"])
+    from interp_icl import cluster
+    from interp_icl.results import folders
+
     config = icl.TrainConfig.preset("linear-5d", seed=seed, **({} if steps is None else {"steps": steps}))
-    common.deliver(lambda: icl.demo(out / "run", config, device=device), out, True, as_json)
+    out = out.expanduser()
+    stopped = [path.name for path in out.glob("[!.]*")] == ["run"]
+    cluster.from_first(lambda: folders.check_free(out, (), overwrite or stopped))
+    parts = ["heads", "training", *error_parts(), "controls", "top_heads", "specificity", "attention"]
+    common.deliver(lambda: icl.demo(out / "run", config, device=device), parts, out, True, as_json)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from interp_icl.engine.blocks import unembed
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
 from interp_icl.engine.dispatch import Found, Piece
-from interp_icl.engine.metrics import Metric, Scored, default_metric, widen
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
+from interp_icl.engine.readouts import LOGPROB, Readout, Scored, widen
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import hook_point, weight_like
 from interp_icl.prompts.core import Prompts
@@ -64,7 +64,7 @@ def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_ca
     with torch.enable_grad(), hooked(hooks):
         outputs = forward(Editor(model, batch, engine.standing, [], None), None)
         outputs = unembed(model, torch.stack(states), whole=True) if layer_causal else outputs
-        total = default_metric(batch.prompts).compute(outputs, scored).sum()
+        total = LOGPROB.compute(outputs, scored).sum()
         return [widen(g).flatten(2) for g in torch.autograd.grad(total, [own.y for own in projections])]
 
 
@@ -73,11 +73,11 @@ def adapted(
     engine: Engine,
     prompts: Prompts,
     rate: float,
-    metric: Metric,
+    readout: Readout,
     reads: Reads | None = None,
     sizes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One step on each demonstration's label, in order; then the metric with no demonstrations [prompt, ...].
+    """A step on each demonstration's label in turn; then the readout without demonstrations [prompt, ...].
 
     Also gives the norm of each step [prompt, step]. Given such ``sizes``, the steps have those norms and are
     layer-causal: each block learns from its own output, read through the final norm and the unembedding.
@@ -104,7 +104,7 @@ def adapted(
                 advance(1 / shots)
             editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
             outputs = forward(editor, None)
-        values = metric.compute(outputs, Scored(editor.batch, weight_like(model).device))[0]
+        values = readout.compute(outputs, Scored(editor.batch, weight_like(model).device))[0]
         return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
 
     with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):

@@ -1,13 +1,14 @@
 """One layer's attention inputs as the model uses them: after rotary embedding and any norm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from interp_icl.engine.blocks import Blocks
-from interp_icl.engine.metrics import widen
 from interp_icl.engine.packing import Layout, Listed
 from interp_icl.engine.plain import within
+from interp_icl.engine.readouts import widen
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,13 @@ class Attending:
     def pattern(self, asking: Tensor, keys: Tensor) -> Tensor:
         return self.blocks.pattern(self.layer, self.queries(asking), keys, self.visible(asking))
 
-    def pattern_at(self, tokens: Tensor) -> Tensor:
-        """The weights [token, head, key] of the tokens that a mask [prompt, pos] marks."""
+    def patterns_at(self, tokens: Tensor) -> Callable[[list[int]], Tensor]:
+        """Gives some heads' weights [token, head, key], for the tokens that a mask [prompt, pos] marks."""
         asking = Listed.of(tokens)
-        return self.pattern(asking.at, self.keys_and_values()[0]).transpose(1, 2)[asking.valid]
+        queries, keys, visible = self.queries(asking.at), self.keys_and_values()[0], self.visible(asking.at)
+
+        def of(heads: list[int]) -> Tensor:
+            weights = self.blocks.pattern(self.layer, queries[:, heads], keys[:, heads], visible)
+            return weights.transpose(1, 2)[asking.valid]
+
+        return of

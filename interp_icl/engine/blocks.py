@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
 from interp_icl.engine.borrowing import replaced
-from interp_icl.engine.metrics import Outputs, widen
 from interp_icl.engine.plain import model_inputs
+from interp_icl.engine.readouts import Outputs, widen
 from interp_icl.models.anatomy import weight_like, windows
 from interp_icl.models.kernels import frozen_linear
 from interp_icl.models.small import Attention
@@ -137,10 +137,10 @@ def unembed(model: Any, hidden: Tensor, whole: bool = False) -> Outputs:
         hidden = norm(hidden)
     weight, bias = (getattr(model.unembed.original_component, name) for name in ("weight", "bias"))
 
-    def columns(part: slice) -> Tensor:
-        logits = frozen_linear(hidden, weight[part], None if bias is None else bias[part])
+    def part(tokens: slice, columns: slice | Tensor) -> Tensor:
+        logits = frozen_linear(hidden[:, tokens], weight[columns], None if bias is None else bias[columns])
         transformed: Tensor = model.adapter.apply_output_logits_transform(logits)
         return transformed
 
     block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
-    return Outputs(columns, len(weight), block if hidden.is_cpu and not whole else len(weight))
+    return Outputs(part, hidden.shape[1], len(weight), block if hidden.is_cpu and not whole else len(weight))

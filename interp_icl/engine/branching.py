@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from interp_icl.engine.borrowing import has_foreign_hooks
-from interp_icl.engine.metrics import EACH_MISS, EACH_SQUARED_ERROR, correctness
+from interp_icl.engine.metrics import correctness
+from interp_icl.engine.readouts import EACH_MISS, EACH_SQUARED_ERROR
 from interp_icl.engine.selfcheck import honours_masks
 from interp_icl.engine.sweep import Engine
 from interp_icl.prompts.core import Prompts
@@ -21,7 +22,7 @@ def score_versions(engine: Engine, versions: Sequence[Prompts]) -> Tensor:
     watched = engine.standing or not engine.options.fast or has_foreign_hooks(engine.modules)
     apart = watched or not all(own.is_causal for own in versions)
     if apart or len(versions[0]) * width**2 > _MASK_NUMBERS or not honours_masks(engine.model):
-        return torch.cat([engine.score(own, [], correctness(own)) for own in versions])
+        return torch.cat([engine.sweep(own, [], correctness(own)) for own in versions])
     joined, branch = _joined(versions)
     each = engine.score(joined, [], EACH_SQUARED_ERROR if numbers else EACH_MISS)[0]
     counts = joined.scored.sum(1, keepdim=True)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
@@ -48,6 +53,18 @@ class Source(ABC):
         """Told of the activations [variant, token, head, width] that these slots' values are applied to."""
 
 
+def _as_value(value: Any) -> float | Tensor | Source:
+    """Arrays and lists become tensors, so that an edit is known by all of its numbers."""
+    if isinstance(value, Tensor | Source):
+        return value
+    array = np.array(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"An edit's value must be a number or an array of numbers, not {reprlib.repr(value)}."
+        )
+    return torch.from_numpy(array) if array.ndim else float(array)
+
+
 @dataclass(frozen=True, eq=False)
 class Edit:
     """One change to a model's activations.
@@ -73,6 +90,7 @@ class Edit:
     def __post_init__(self) -> None:
         one_of("site", self.site, SITES)
         one_of("operation", self.operation, ("set", "add", "scale"))
+        object.__setattr__(self, "value", _as_value(self.value))
         if self.site in PAIR_SITES and not isinstance(self.value, int | float):
             raise ValueError(f"An edit of {self.site} takes a number as its value.")
         if self.site not in PAIR_SITES and self.keys is not None:
@@ -113,6 +131,21 @@ class Edit:
 
 Variant = Sequence[Edit]
 """Edits that are made together, in order."""
+
+
+def fitted(variants: Sequence[Variant], prompts: Prompts, version: Prompts) -> Sequence[Variant]:
+    """Edits of ``prompts``, with their masks cut or padded for a version that has other answers."""
+    extra = version.roles.shape[1] - prompts.roles.shape[1]
+    if not extra:
+        return variants
+
+    @functools.cache  # edits that share a mask are run together
+    def resized(where: Any) -> Any:
+        return F.pad(where, (0, extra)) if isinstance(where, Tensor) else where
+
+    return [
+        [replace(e, positions=resized(e.positions), keys=resized(e.keys)) for e in own] for own in variants
+    ]
 
 
 @dataclass

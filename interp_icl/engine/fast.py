@@ -17,9 +17,10 @@ from interp_icl.engine.attending import Attending
 from interp_icl.engine.blocks import Blocks, unembed
 from interp_icl.engine.borrowing import hooked
 from interp_icl.engine.edits import Variant
-from interp_icl.engine.metrics import Outputs
+from interp_icl.engine.finite import require_finite
 from interp_icl.engine.packing import Layout, Work, downstream, shared_prefix
 from interp_icl.engine.placement import Editor
+from interp_icl.engine.readouts import Outputs
 
 UNHOOKED = ("resid_pre", "scores", "pattern")
 """The sites that ``Layers`` reaches itself."""
@@ -71,8 +72,10 @@ class Layers:
         if who is None and (reads := editor.reads):
             attending = Attending(self.blocks, self.layout, layer, qkv)
             if ("pattern", layer) in reads.places:
-                editor.keep(("pattern", layer), attending.pattern_at(editor.batch.select(reads.positions)))
+                editor.keep_pattern(layer, attending.patterns_at(editor.batch.select(reads.positions)))
             if reads.watch:
+                for part in qkv:
+                    require_finite(part, f"The queries, keys or values of layer {layer}")
                 editor.kept |= {(name, layer): found for name, found in reads.watch(attending).items()}
             if reads.attention:
                 z = reads.attention(attending).transpose(1, 2).flatten(0, 1)[work.out_tokens].to(z)

@@ -1,6 +1,7 @@
 """Gradients of a metric with respect to activations, and first-order estimates of edits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from interp_icl.engine.borrowing import faster_forwards, replaced
 from interp_icl.engine.dispatch import Found, Piece
-from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import Metric, MetricLike, Scored, measure, widen
+from interp_icl.engine.edits import Edit, fitted
+from interp_icl.engine.finite import require_finite
+from interp_icl.engine.metrics import Metric
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
+from interp_icl.engine.readouts import Readout, Scored, widen
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import Place, units, weight_like
 from interp_icl.prompts.core import Prompts
@@ -36,7 +39,7 @@ def gradients(
     engine: Engine,
     prompts: Prompts,
     places: Sequence[Place],
-    metric: Metric,
+    readout: Readout,
     summarise: Callable[[Batch, Tensor, dict[Place, Tensor], list[dict[Place, Tensor]]], Tensor],
     about: Any = None,
 ) -> Tensor:
@@ -45,8 +48,6 @@ def gradients(
     There is one dict of gradients for each number that the metric gives per prompt. Activations and
     gradients have the shape of their hook point. Parameters get no gradient.
     """
-    if not metric.smooth:
-        raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
     model, reads = engine.model, Reads(places, "last", lambda *_: None)
     engine.note_plain("gradients take a whole backward pass")
 
@@ -54,31 +55,42 @@ def gradients(
         batch = Batch(prompts, piece.ids)
         editor = _Tapping(model, batch, engine.standing, [], reads)
         with torch.enable_grad(), replaced(faster_forwards(engine.modules)):
-            values = metric.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
+            values = readout.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
             editor.finish()
             if not values.requires_grad:
-                raise ValueError(f"The metric {metric.name} is not differentiable.")
+                raise ValueError("The metric is not differentiable.")
             totals, taps = values.reshape(len(values), -1).sum(0).unbind(), list(editor.taps.values())
             found = [torch.autograd.grad(t, taps, retain_graph=t is not totals[-1]) for t in totals]
         activations = {place: tap.detach() for place, tap in editor.taps.items()}
         slopes = [dict(zip(editor.taps, own, strict=True)) for own in found]
         advance(1)
-        return Found(summarise(batch, values.detach(), activations, slopes).cpu()[None])
+        require_finite(values, "The metric's values")
+        summary = summarise(batch, values.detach(), activations, slopes)
+        require_finite(summary, "The gradients")
+        return Found(summary.cpu()[None])
 
     with engine.borrowed(prompts, engine.standing):
         batches = engine.planner.plain(prompts, len(model.blocks), reads)
-        return engine.dispatch(prompts, map(Piece, batches), work, (places, about), metric=metric.name)[0]
+        return engine.dispatch(prompts, map(Piece, batches), work, (places, about), metric=readout.identity)[
+            0
+        ]
 
 
-def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: MetricLike) -> Tensor:
+def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: Metric) -> Tensor:
     """Estimate a sweep over single heads from one backward pass [1 + head, prompt].
 
     Each edit covers a whole layer and gives one row for each of its heads. Row 0 is the exact metric.
     """
+    if not metric.smooth:
+        raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
     model = engine.model
 
     def estimates(
-        batch: Batch, values: Tensor, seen: dict[Place, Tensor], grads: list[dict[Place, Tensor]]
+        edits: Sequence[Edit],
+        batch: Batch,
+        values: Tensor,
+        seen: dict[Place, Tensor],
+        grads: list[dict[Place, Tensor]],
     ) -> Tensor:
         editor = Editor(model, batch, [], [edits], None)
         editor.focus(range(1), torch.arange(batch.prompts.roles.numel()))
@@ -90,12 +102,13 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
             rows.append(values + slopes.reshape(-1, *values.shape))
         return torch.cat(rows).transpose(0, 1)
 
-    def run(version: Prompts, direct: Metric) -> Tensor:
-        engine.check(version, edits)
-        places = [edit.place for edit in edits]
-        return gradients(engine, version, places, direct, estimates, edits).transpose(0, 1)
+    def run(version: Prompts, readout: Readout) -> Tensor:
+        [own] = fitted([edits], prompts, version)
+        engine.check(version, own)
+        places = [edit.place for edit in own]
+        return gradients(engine, version, places, readout, partial(estimates, own), own).transpose(0, 1)
 
-    return measure(run, prompts, metric)
+    return metric.measure(run, prompts)
 
 
 def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tensor]:
@@ -106,6 +119,6 @@ def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tenso
     def joined(batch: Batch, values: Tensor, _: Any, grads: list[dict[Place, Tensor]]) -> Tensor:
         return torch.cat([values[:, None], grads[0][place][batch.select("last")] @ reading], 1)
 
-    prediction = Metric("prediction", lambda outputs, _: outputs.whole[..., 0])
+    prediction = Readout("prediction", lambda outputs, _: outputs.whole[..., 0])
     found = gradients(engine, prompts, [place], prediction, joined).double()
     return found[:, 0], found[:, 1:]

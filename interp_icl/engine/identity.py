@@ -1,10 +1,11 @@
 """A key that is equal for two jobs only if they give the same values."""
 
 import hashlib
-from dataclasses import fields
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import xxhash
 from torch import Tensor
 
@@ -32,18 +33,31 @@ def job_key(*parts: Any) -> str:
         if isinstance(part, Prompts | Edit):
             own = [getattr(part, field.name) for field in fields(part) if field.name not in _NO_EFFECT]
             origin = getattr(part, "origin", None)
-            return spelt([own, getattr(origin, "answers", None), getattr(part, "first_layer_differs", None)])
+            choices = [getattr(origin, name, None) for name in ("answers", "tasks")]
+            return spelt([own, choices, getattr(part, "first_layer_differs", None)])
         if isinstance(part, dict):
             return spelt(list(part.items()))
-        return " ".join(map(spelt, part)) if isinstance(part, list | tuple) else repr(part)
+        if isinstance(part, list | tuple | range):
+            return " ".join(map(spelt, part))
+        if isinstance(part, np.generic):
+            return repr(part.item())
+        if part is None or isinstance(part, int | float | str):
+            return repr(part)
+        raise TypeError(f"A {type(part).__name__} has no key: its repr may leave out some of its content.")
 
     return spelt(parts)[:32]
 
 
-def model_key(model: Any) -> str:
+def weights_key(model: Any) -> str:
     """Of every bit of every weight. The hash runs at about the speed of memory."""
-    inner, config, weights = model.original_model, hf_config(model), xxhash.xxh3_128()
-    for weight in inner.parameters():
+    weights = xxhash.xxh3_128()
+    for weight in model.original_model.parameters():
         weights.update(raw_bytes(weight))
-    shape = getattr(inner, "shape", None) if config is None else config.to_json_string()
-    return job_key(version("interp-icl"), weights.hexdigest(), shape)
+    return weights.hexdigest()
+
+
+def program_key(model: Any) -> str:
+    """Of what is done with the weights: this release, and the model's configuration."""
+    config, shape = hf_config(model), getattr(model.original_model, "shape", None)
+    configuration = shape and asdict(shape) if config is None else config.to_json_string()
+    return job_key(version("interp-icl"), configuration)

@@ -1,236 +1,220 @@
-"""Metrics: from a model's outputs at the scored positions to one number per prompt."""
+"""Metrics: one number for each prompt, and what analyses need to know about that number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from interp_icl.checks import one_of
-from interp_icl.engine.placement import Batch
+from interp_icl.checks import not_negative, one_of
+from interp_icl.engine import readouts
+from interp_icl.engine.finite import require_finite
+from interp_icl.engine.readouts import Outputs, Readout, Scored, widen
+from interp_icl.models.anatomy import output_count, weight_like
 from interp_icl.prompts.core import Prompts
 
-MetricLike = str | Callable[[Tensor, Tensor], Tensor | float] | None
-"""A name, or a function of one prompt's outputs [scored position, output] and targets [scored position]."""
+Run = Callable[[Prompts, Readout], Tensor]
+"""Gives a readout of some prompts under a job's variants [variant, prompt, ...]."""
 
-
-@dataclass(frozen=True)
-class Outputs:
-    """Outputs [variant, scored token, output], computed a range of the last axis at a time.
-
-    A vocabulary is too large for the processor's cache, so metrics that can work on blocks do.
-    """
-
-    columns: Callable[[slice], Tensor]
-    size: int
-    block: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Outputs:
-        return cls(lambda columns: tensor[..., columns], tensor.shape[-1], tensor.shape[-1])
-
-    def blocks(self) -> Iterator[tuple[int, Tensor]]:
-        for start in range(0, self.size, self.block):
-            yield start, widen(self.columns(slice(start, start + self.block)))
-
-    @cached_property
-    def whole(self) -> Tensor:
-        return widen(self.columns(slice(None)))
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """In float32 or its own dtype, whichever is wider."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-class Scored:
-    """The scored tokens of a batch, prompt by prompt."""
-
-    def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.ids = batch.ids
-        self.prompt = batch.prompts.scored.nonzero()[:, 0].to(device)
-        self.counts = batch.prompts.scored.sum(1).to(device)
-        self.targets = batch.prompts.targets[batch.prompts.scored].to(device)
-        self.most = batch.most_scored
-        self.intact: Outputs | None = None
-
-    def total(self, values: Tensor) -> Tensor:
-        """Sum [variant, scored token] within each prompt."""
-        return values.new_zeros(len(values), len(self.counts)).index_add(1, self.prompt, values)
-
-    def each(self, values: Tensor) -> Tensor:
-        """From [variant, scored token, ...] to [variant, prompt, scored position, ...], padded with zeros."""
-        spread = values.new_zeros(len(values), len(self.counts), self.most, *values.shape[2:])
-        spread[:, torch.arange(self.most, device=values.device) < self.counts[:, None]] = values
-        return spread
+_TRIED_PROMPTS = 8
+_SHARE_OF_TARGETS = 0.01
 
 
 @dataclass(frozen=True)
 class Metric:
-    """``compute`` gives [variant, prompt, ...]. Each has a name of its own, unless that ``is_callers``."""
+    """A metric of your own, with what is known about it. Any ``metric=`` takes one.
 
-    name: str
-    compute: Callable[[Outputs, Scored], Tensor]
-    smooth: bool = True  # has useful gradients
+    Attributes:
+        function: From one prompt's outputs [scored position, output] and targets to one number.
+        lower_is_better: By default the function is tried on right and on wrong outputs, to see which way it
+            moves. If it does not move one way, higher is better.
+        rate: Whether its values are 0 or 1. Means then get exact intervals.
+        smooth: Whether it has useful gradients.
+        smallest_effect: The size that an effect must clearly pass to be significant. By default that is 5%
+            of the largest effect in a result.
+        name: What results call it; by default the function's name.
+    """
+
+    function: Callable[..., Any]
+    _: KW_ONLY
+    lower_is_better: bool | None = None
+    rate: bool = False
+    smooth: bool = True
+    smallest_effect: float | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ValueError(f"A Metric takes a function of outputs and targets, not {self.function!r}.")
+        if self.smallest_effect is not None:
+            not_negative("smallest_effect", self.smallest_effect)
+        if not self.name:
+            object.__setattr__(self, "name", f"{getattr(self.function, '__name__', 'metric')}()")
+
+    @property
+    def identity(self) -> str | None:
+        """Equal only for the same metric. A function of yours has none: it is known by what it gives."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """What a result records of it."""
+        return {"metric": self.name, "lower_is_better": self.lower_is_better, "is_rate": self.rate}
+
+    def readout(self, prompts: Prompts) -> Readout | None:
+        """What gives the metric from one pass over the prompts, if one pass is enough."""
+        return Readout(None, self._of_each_prompt)
+
+    def measure(self, run: Run, prompts: Prompts) -> Tensor:
+        """The values [variant, prompt]."""
+        readout = self.readout(prompts)
+        assert readout is not None
+        return run(prompts, readout)
+
+    def _of_each_prompt(self, outputs: Outputs, scored: Scored) -> Tensor:
+        counts, whole = scored.counts.tolist(), outputs.whole
+        require_finite(whole, "The model's outputs")  # a comparison in the function would hide a NaN
+        values = [
+            self._of_one(own, targets)
+            for variant in whole
+            for own, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
+        ]
+        return torch.stack(values).view(len(whole), len(counts))
+
+    def _of_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        value = torch.as_tensor(self.function(outputs, targets)).to(outputs).squeeze()
+        if value.ndim:
+            raise ValueError(
+                "A metric function gets one prompt's outputs and targets, and returns one number."
+            )
+        if self.rate and not 0 <= value <= 1:
+            raise ValueError(f"The metric {self.name} is said to be a rate, but gave {float(value):g}.")
+        return value
+
+
+@dataclass(frozen=True)
+class _BuiltIn(Metric):
+    """Its function is a readout's, of a whole batch."""
+
     needs_intact: bool = False
 
+    @property
+    def identity(self) -> str:
+        return self.name
 
-def _token_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
-    normalisers, picked = [], torch.zeros(())
-    tokens = torch.arange(len(scored.targets), device=scored.targets.device)
-    for start, block in outputs.blocks():
-        normalisers.append(block.logsumexp(-1))
-        column = (scored.targets - start).clamp(0, block.shape[-1] - 1)
-        picked = torch.where(column + start == scored.targets, block[:, tokens, column], picked)
-    return picked - torch.stack(normalisers).logsumexp(0)
+    def readout(self, prompts: Prompts) -> Readout | None:
+        return Readout(self.name, self.function, self.needs_intact)
 
 
-def _logprob(outputs: Outputs, scored: Scored) -> Tensor:
-    return scored.total(_token_logprobs(outputs, scored))
+@dataclass(frozen=True)
+class _AmongChoices(_BuiltIn):
+    """Its function is of the right answer's margin over the best other choice."""
+
+    def readout(self, prompts: Prompts) -> Readout | None:
+        choices = prompts.origin.choices()
+        if choices.versions is not None:
+            return None
+
+        def compute(outputs: Outputs, scored: Scored) -> Tensor:
+            logits = outputs.columns(choices.first_tokens.to(scored.targets.device))
+            require_finite(logits, "The model's outputs")
+            value: Tensor = self.function(choices.margins(logits, scored.ids))
+            return value
+
+        return Readout(self.name, compute)
+
+    def measure(self, run: Run, prompts: Prompts) -> Tensor:
+        choices = prompts.origin.choices()
+        if choices.versions is None:
+            return super().measure(run, prompts)
+        # Whole answers, since first tokens cannot tell "New York" from "New Delhi".
+        logprobs = [run(prompts.arrange(version), readouts.LOGPROB) for version in choices.versions()]
+        value: Tensor = self.function(choices.margins(choices.apart(torch.stack(logprobs, -1)), slice(None)))
+        return value
 
 
-def largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
-    """The largest output and its index [variant, scored token]."""
-    maxima = [(block.max(-1), start) for start, block in outputs.blocks()]
-    best, block = torch.stack([found.values for found, _ in maxima]).max(0, keepdim=True)
-    return best[0], torch.stack([found.indices + start for found, start in maxima]).gather(0, block)[0]
+def _built_in(readout: Readout, lower_is_better: bool = False, **facts: Any) -> Metric:
+    name, needs_intact = str(readout.identity), readout.needs_intact
+    return _BuiltIn(readout.compute, needs_intact, name=name, lower_is_better=lower_is_better, **facts)
 
 
-def _misses(outputs: Outputs, scored: Scored) -> Tensor:
-    best, guess = largest(outputs)
-    return (guess != scored.targets).to(best).where(~best.isnan(), torch.nan)
+LOGPROB = _built_in(readouts.LOGPROB, smallest_effect=0.05)
+PROB = _built_in(readouts.PROB, smallest_effect=0.01)
+ACCURACY = _built_in(readouts.ACCURACY, rate=True, smooth=False, smallest_effect=0.01)
+KL = _built_in(readouts.KL, lower_is_better=True, smooth=False, smallest_effect=0.01)
+SQUARED_ERROR = _built_in(readouts.SQUARED_ERROR, lower_is_better=True)
+LOGIT_DIFF = _AmongChoices(
+    lambda margin: margin, name="logit_diff", lower_is_better=False, smallest_effect=0.05
+)
+LABEL_ACCURACY = _AmongChoices(
+    lambda margin: (margin > 0).to(margin),
+    name="label_accuracy",
+    lower_is_better=False,
+    rate=True,
+    smooth=False,
+    smallest_effect=0.01,
+)
+_FOR_TOKENS = {metric.name: metric for metric in (LOGPROB, PROB, ACCURACY, KL, LABEL_ACCURACY, LOGIT_DIFF)}
+
+MetricLike = str | Metric | Callable[[Tensor, Tensor], Tensor | float] | None
+"""A name, a ``Metric``, or just its function."""
 
 
-def _accuracy(outputs: Outputs, scored: Scored) -> Tensor:
-    return 1 - scored.total(_misses(outputs, scored)).clamp(max=1)
-
-
-def _kl(outputs: Outputs, scored: Scored) -> Tensor:
-    assert scored.intact is not None
-    intact = scored.intact.whole.log_softmax(-1)
-    return scored.total((intact.exp() * (intact - outputs.whole.log_softmax(-1))).sum(-1))
-
-
-def _squared_error(outputs: Outputs, scored: Scored) -> Tensor:
-    return scored.total((outputs.whole[..., 0] - scored.targets).square()) / scored.counts
-
-
-def _change(outputs: Outputs, scored: Scored) -> Tensor:
-    assert scored.intact is not None
-    return scored.each((outputs.whole - scored.intact.whole).abs().amax(-1))
-
-
-def _answer_and_probabilities(outputs: Outputs, scored: Scored) -> Tensor:
-    first = outputs.whole[:, scored.counts.cumsum(0) - scored.counts]
-    return torch.cat([_accuracy(Outputs.of(outputs.whole), scored)[..., None], first.softmax(-1)], 2)
-
-
-_FOR_TOKENS = {
-    metric.name: metric
-    for metric in (
-        Metric("logprob", _logprob),
-        Metric("prob", lambda outputs, scored: _logprob(outputs, scored).exp()),
-        Metric("accuracy", _accuracy, smooth=False),
-        Metric("kl", _kl, smooth=False, needs_intact=True),
-    )
-}
-_FOR_NUMBERS = {"squared_error": Metric("squared_error", _squared_error)}
-# These give [variant, prompt, scored position, ...].
-EACH_SQUARED_ERROR = Metric("each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
-EACH_LOGPROB = Metric("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
-EACH_MISS = Metric("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
-EACH_OUTPUT = Metric("output", lambda outputs, scored: scored.each(outputs.whole))
-EACH_CHANGE = Metric("largest change", _change)
-
-ANSWER_AND_PROBABILITIES = Metric("accuracy and probabilities", _answer_and_probabilities)
-"""[variant, prompt, 1 + output]: the accuracy, then the distribution at the first scored position."""
-NEXT_TOKEN = Metric("next token", lambda outputs, _: largest(outputs)[1])
-"""For prompts with one scored position."""
-_AMONG_CHOICES = ("label_accuracy", "logit_diff")
-LOWER_IS_BETTER = ("kl", "squared_error")
-
-
-def metric_name(metric: MetricLike, prompts: Prompts) -> str:
-    """The name under which a result records the metric. The default suits the prompts."""
-    numbers = prompts.targets.is_floating_point()
-    if metric is None:
-        return "squared_error" if numbers else "logprob"
-    if callable(metric):
-        return f"{getattr(metric, '__name__', 'metric')}()"
-    one_of(
-        "metric for these prompts:", metric, [*_FOR_NUMBERS] if numbers else [*_FOR_TOKENS, *_AMONG_CHOICES]
-    )
-    return metric
-
-
-def is_callers(name: str) -> bool:
-    """Whether this names a function of the caller's, which may be another one in the next run."""
-    return name.endswith("()")
-
-
-def default_metric(prompts: Prompts) -> Metric:
-    return (_FOR_TOKENS | _FOR_NUMBERS)[metric_name(None, prompts)]
+def fit(prompts: Prompts) -> Metric:
+    """How well the answer is predicted: the metric that a model is trained on."""
+    return SQUARED_ERROR if prompts.targets.is_floating_point() else LOGPROB
 
 
 def correctness(prompts: Prompts) -> Metric:
     """Accuracy or, for numbers, squared error."""
-    return _FOR_NUMBERS["squared_error"] if prompts.targets.is_floating_point() else _FOR_TOKENS["accuracy"]
+    return SQUARED_ERROR if prompts.targets.is_floating_point() else ACCURACY
 
 
-def rescored(metric: Metric, prompts: Prompts, outputs: Tensor) -> Tensor:
-    """A metric [prompt] of outputs in the form that ``EACH_OUTPUT`` gives for one variant."""
-    scored = Scored(Batch(prompts, torch.arange(len(prompts))), outputs.device)
-    own = outputs[torch.arange(scored.most) < scored.counts[:, None]]
-    return metric.compute(Outputs.of(own[None]), scored)[0]
+def resolved(metric: MetricLike, prompts: Prompts, model: Any) -> Metric:
+    """The record of a metric, with its direction known. None is the default for measuring an effect.
+
+    With few answers that default contrasts them, or an effect on the mere kind of answer would count.
+    """
+    numbers = prompts.targets.is_floating_point()
+    if metric is None:
+        metric = LOGIT_DIFF if prompts.origin.has_few_answers else fit(prompts)
+    elif callable(metric):
+        metric = Metric(metric)
+    elif not isinstance(metric, Metric):
+        named = {SQUARED_ERROR.name: SQUARED_ERROR} if numbers else _FOR_TOKENS
+        one_of("metric for these prompts:", metric, named)
+        metric = named[metric]
+    if metric is SQUARED_ERROR:
+        error_of_zero = float(prompts.targets[prompts.scored].square().mean())
+        return replace(metric, smallest_effect=_SHARE_OF_TARGETS * error_of_zero)
+    if metric.lower_is_better is None:
+        return replace(metric, lower_is_better=_falls_when_right(metric, prompts, model))
+    return metric
 
 
-def headline(prompts: Prompts) -> tuple[list[str], Metric]:
-    """The names of the usual metrics for these prompts, and a metric that gives them all from one run."""
-    names = ["squared_error"] if prompts.targets.is_floating_point() else ["logprob", "accuracy"]
-    parts = [(_FOR_TOKENS | _FOR_NUMBERS)[name].compute for name in names]
-    return names, Metric(
-        "headline", lambda o, s: torch.stack([part(Outputs.of(o.whole), s) for part in parts], -1)
-    )
+@torch.no_grad()
+def _falls_when_right(metric: Metric, prompts: Prompts, model: Any) -> bool:
+    """Whether a function gives less for made-up outputs that are right than for ones that are wrong."""
+    generator, weight, changes = torch.Generator().manual_seed(0), weight_like(model), []
+    for index in range(min(len(prompts), _TRIED_PROMPTS)):
+        targets = prompts.targets[index][prompts.scored[index]].to(weight.device)
+        noise = torch.randn(1, output_count(model), generator=generator).to(widen(weight[:0]))
+        values = []
+        for right in (True, False):
+            if targets.is_floating_point():
+                miss = (0.001 if right else -3) * targets.where(targets != 0, 1)
+                outputs = (targets + miss)[:, None].to(noise)
+            else:
+                outputs = noise.repeat(len(targets), 1).scatter_(1, targets[:, None], 15 if right else -15)
+            values.append(float(metric._of_one(outputs, targets)))
+        changes.append(values[0] - values[1])
+    return any(change < 0 for change in changes) and not any(change > 0 for change in changes)
 
 
-def measure(run: Callable[[Prompts, Metric], Tensor], prompts: Prompts, metric: MetricLike) -> Tensor:
-    """Get [variant, prompt] values of any metric from a function that can run the direct ones."""
-    name = metric_name(metric, prompts)
-    if callable(metric):
-        return run(prompts, Metric(name, _per_prompt(metric)))
-    if name not in _AMONG_CHOICES:
-        return run(prompts, (_FOR_TOKENS | _FOR_NUMBERS)[name])
-    choices = prompts.origin.choices()
-    smooth = name == "logit_diff"
-    if (tokens := choices.tokens) is not None:
-
-        def logits(outputs: Outputs, scored: Scored) -> Tensor:
-            return outputs.whole[:, scored.prompt[:, None], tokens[scored.ids]]
-
-        scores = run(prompts, Metric(name, logits, smooth))
-    else:  # whole answers, since first tokens cannot tell "New York" from "New Delhi"
-        whole_answer = replace(_FOR_TOKENS["logprob"], name=name, smooth=smooth)
-        scores = torch.stack([run(prompts.arrange(version), whole_answer) for version in choices.prompts], -1)
-    right = torch.nn.functional.one_hot(choices.correct, scores.shape[-1]).bool()
-    margin = scores[:, right] - scores.masked_fill(right, -torch.inf).amax(-1)
-    return margin if name == "logit_diff" else (margin > 0).to(margin)
-
-
-def _per_prompt(function: Callable[[Tensor, Tensor], Tensor | float]) -> Callable[[Outputs, Scored], Tensor]:
-    def compute(outputs: Outputs, scored: Scored) -> Tensor:
-        counts, whole = scored.counts.tolist(), outputs.whole
-        values = [
-            torch.as_tensor(function(own, targets)).to(whole).squeeze()
-            for variant in whole
-            for own, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
-        ]
-        if any(value.ndim for value in values):
-            raise ValueError(
-                "A metric function gets one prompt's outputs and targets, and returns one number."
-            )
-        return torch.stack(values).view(len(whole), len(counts))
-
-    return compute
+def measured_together(run: Run, prompts: Prompts, metrics: Sequence[Metric]) -> list[Tensor]:
+    """The values of each metric. Those for which one pass is enough share it."""
+    direct = {metric: own for metric in metrics if (own := metric.readout(prompts)) is not None}
+    values = dict(zip(direct, run(prompts, readouts.together(list(direct.values()))).unbind(-1), strict=True))
+    return [values[metric] if metric in direct else metric.measure(run, prompts) for metric in metrics]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from interp_icl.engine.edits import Edit, Lookup, Source
-from interp_icl.engine.metrics import Metric
 from interp_icl.engine.packing import downstream
 from interp_icl.engine.placement import Reads
+from interp_icl.engine.readouts import Readout
 from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import Place, head_counts
@@ -47,9 +47,13 @@ def batches(engine: Engine, prompts: Prompts, paths: Sequence[Path], reach: Tens
 
 
 def patch_paths(
-    engine: Engine, prompts: Prompts, paths: Sequence[Path], ablation: Callable[[Head], Edit], metric: Metric
+    engine: Engine,
+    prompts: Prompts,
+    paths: Sequence[Path],
+    ablation: Callable[[Head], Edit],
+    readout: Readout,
 ) -> Tensor:
-    """The metric intact in row 0, and with each path cut after it [1 + path, prompt, ...].
+    """The readout intact in row 0, and with each path cut after it [1 + path, prompt, ...].
 
     One sweep ablates each sender while every other head is held at its intact output, and notes what each
     receiver would have given. MLPs are recomputed, so they are part of a path. Then each receiver alone
@@ -73,8 +77,8 @@ def patch_paths(
         ]
         for sender, own in holding.items()
     ]
-    first = engine.score(prompts, held, metric)
+    first = engine.score(prompts, held, readout)
     direct = dict(zip(senders, first[1:], strict=True))
     inner = [[Edit("z", to[0], [to[1]], reach, "set", holding[sender].noted)] for sender, to in paths if to]
-    rows = iter(engine.score(prompts, inner, metric)[1:] if inner else ())
+    rows = iter(engine.score(prompts, inner, readout)[1:] if inner else ())
     return torch.stack([first[0], *(next(rows) if to else direct[sender] for sender, to in paths)])

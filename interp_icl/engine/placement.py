@@ -15,8 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from interp_icl.engine.edits import Edit, Lookup, Source, Variant
+from interp_icl.engine.finite import require_finite
 from interp_icl.models.anatomy import PAIR_SITES, Place, hook_point, units
 from interp_icl.prompts.core import Positions, Prompts
+
+_PATTERN_NUMBERS = 2**23
 
 
 class Batch:
@@ -65,9 +68,11 @@ class Reads:
     Attributes:
         receive: Called for each batch, in every process, with [selected token, head, width] for each place.
         summarise: Shrinks each of those first, as soon as it is read and in the process that read it.
+            It gets a pattern a few heads at a time, and keeps them on axis 1.
         watch: Gets each layer's ``Attending``. What it names is received as a site of that layer.
         attention: Gets each layer's ``Attending``, and gives the outputs of its heads.
         about: Any settings of these functions, on which all processes must agree.
+        heads: For each layer, the heads whose pattern is read; by default all.
     """
 
     places: Sequence[Place]
@@ -77,6 +82,7 @@ class Reads:
     watch: Callable[[Any], dict[str, Tensor]] | None = None
     attention: Callable[[Any], Tensor] | None = None
     about: Any = None
+    heads: dict[int, list[int]] | None = None
 
     @property
     def takes_attention_apart(self) -> bool:
@@ -151,15 +157,33 @@ class Editor:
         for index, edit in due:
             self._apply(edit, rows if index is None else rows[index : index + 1])
         if reading:
-            self.keep(place, rows[0, torch.searchsorted(self._tokens, self.read_tokens)])
+            read = torch.searchsorted(self._tokens, self.read_tokens)
+            if place[0] == "pattern":
+                self.keep_pattern(place[1], lambda heads: rows[0, read[:, None], heads])
+            else:
+                self.kept[place] = self._summarised(place, rows[0, read])
+        if not due:
+            return tensor
         edited = rows.reshape(by_token.shape)
         return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
 
-    def keep(self, place: Place, rows: Tensor) -> None:
-        """Note what was read at a place."""
-        summarise = self.reads.summarise if self.reads else None
-        self.kept[place] = summarise(self.batch, place, rows) if summarise else rows
+    def keep_pattern(self, layer: int, weights_of: Callable[[list[int]], Tensor]) -> None:
+        """Note a layer's pattern. It grows with the length squared, so take a few heads at a time."""
+        place, chosen = ("pattern", layer), self.reads and self.reads.heads
+        heads = chosen[layer] if chosen else list(range(units(self.model, place)))
+        step = max(1, _PATTERN_NUMBERS // max(1, len(self.read_tokens) * self.batch.width))
+        parts = [self._summarised(place, weights_of(heads[i : i + step])) for i in range(0, len(heads), step)]
+        self.kept[place] = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         self.fired.add(place)
+
+    def _summarised(self, place: Place, rows: Tensor) -> Tensor:
+        site, layer = place
+        checked = (
+            rows.clamp(min=0) if site == "scores" else rows
+        )  # a hidden key's score may be minus infinity
+        require_finite(checked, f"The activations at {site} in layer {layer}")
+        summarise = self.reads.summarise if self.reads else None
+        return summarise(self.batch, place, rows) if summarise else rows
 
     def _apply(self, edit: Edit, rows: Tensor) -> None:
         """Change ``rows`` [variant, token, head, width] in place."""

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from interp_icl.engine.borrowing import hooked, replaced
-from interp_icl.engine.metrics import Outputs
 from interp_icl.engine.placement import Editor
+from interp_icl.engine.readouts import Outputs
 from interp_icl.models.anatomy import hf_config, weight_like, windows
 from interp_icl.prompts.core import Prompts
 

@@ -15,6 +15,7 @@ from interp_icl.engine.placement import Batch, Reads
 from interp_icl.models.anatomy import PAIR_SITES, weight_like
 from interp_icl.prompts.core import Prompts
 
+_MOST_HELD = 64
 _CACHE_BYTES = 24 * 2**20  # the widest tensor of a chunk; a CPU slows down when it leaves the cache
 
 
@@ -106,6 +107,11 @@ class Planner:
         memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
         return self.batches(lengths, limits)
+
+    def holding_outputs(self, prompts: Prompts, copies: int) -> list[Tensor]:
+        """Runs of prompts of which that many copies of all outputs fit in half of the budget."""
+        each = copies * prompts.most_scored * self.item * max(1, self.cfg.d_vocab)
+        return list(torch.arange(len(prompts)).split(max(1, min(_MOST_HELD, int(self.budget / 2 / each)))))
 
     def decoding(self, prompts: Prompts) -> Iterator[Tensor]:
         """Batches that hold every layer's keys and values. Each new token reads all weights once a batch."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp_icl.engine.edits import Edit, Lookup, Source
 from interp_icl.engine.gradients import gradients
-from interp_icl.engine.metrics import default_metric
+from interp_icl.engine.metrics import fit
 from interp_icl.engine.placement import Batch
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine
@@ -45,11 +45,14 @@ class SoftTokens(Source):
 
 
 def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[Tensor]:
-    """Improve the prompts' default metric with Adam, and yield the offsets after each step."""
+    """Improve the prompts' fit with Adam, and yield the offsets after each step."""
     [embedded] = activations(engine, prompts, [EMBEDDING], _slots(prompts) > 0)
+    metric = fit(prompts)
+    readout = metric.readout(prompts)
+    assert readout is not None
     offsets = torch.zeros(int(_slots(prompts).max()), embedded.shape[2])
     adam = torch.optim.Adam(
-        [offsets], _RATE * float(embedded.float().std()), maximize=not prompts.targets.is_floating_point()
+        [offsets], _RATE * float(embedded.float().std()), maximize=not metric.lower_is_better
     )
     generator = torch.Generator().manual_seed(seed)
 
@@ -60,6 +63,6 @@ def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[T
     while True:
         some = prompts[torch.randperm(len(prompts), generator=generator)[:_BATCH]]
         edited = engine.quiet(SoftTokens(offsets).edit())
-        offsets.grad = gradients(edited, some, [EMBEDDING], default_metric(prompts), by_slot).mean(0)
+        offsets.grad = gradients(edited, some, [EMBEDDING], readout, by_slot).mean(0)
         adam.step()
         yield offsets.clone()

@@ -22,17 +22,19 @@ from interp_icl.engine.borrowing import (
     replaced,
 )
 from interp_icl.engine.dispatch import Found, Piece, Work, dispatch
-from interp_icl.engine.edits import Edit, Variant, standing_edits
+from interp_icl.engine.edits import Edit, Variant, fitted, standing_edits
 from interp_icl.engine.fast import run_fast, running_order
-from interp_icl.engine.identity import job_key, model_key
-from interp_icl.engine.metrics import Metric, MetricLike, Scored, is_callers, measure
+from interp_icl.engine.finite import require_finite
+from interp_icl.engine.identity import job_key, program_key, weights_key
+from interp_icl.engine.metrics import Metric
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import run_plain
 from interp_icl.engine.planning import Options, Planner
+from interp_icl.engine.readouts import Readout, Scored
 from interp_icl.engine.selfcheck import fast_path_problem, require_masks
 from interp_icl.models.anatomy import PAIR_SITES, Place, describe_model, require_bridge, weight_like
 from interp_icl.models.memory import prepare_memory
-from interp_icl.prompts.core import Prompts, check_context
+from interp_icl.prompts.core import Prompts, check_context, require_prompts
 
 _PLAIN_VARIANTS = 64  # in one piece, so that a stopped sweep loses little
 
@@ -63,7 +65,7 @@ class Engine:
         self.modules = list(model.original_model.modules())
         self._paths: dict[str, None] = {}
         self._first_roles: Tensor | None = None
-        self._model_key = functools.cache(functools.partial(model_key, model))
+        self.weights_key = functools.cache(functools.partial(weights_key, model))
 
     def describe(self, prompts: Prompts) -> dict[str, Any]:
         """What a result records about the model, the prompts and the way they were run."""
@@ -76,24 +78,28 @@ class Engine:
             about["processes"] = cluster.size()
         return about | ({"edits": [str(edit) for edit in self.standing]} if self.standing else {})
 
-    def sweep(self, prompts: Prompts, variants: Sequence[Variant], metric: MetricLike) -> Tensor:
+    def sweep(self, prompts: Prompts, variants: Sequence[Variant], metric: Metric) -> Tensor:
         """The metric with no variant in row 0, and under each variant after it [1 + variant, prompt]."""
-        return measure(lambda version, direct: self.score(version, variants, direct), prompts, metric)
 
-    def score(self, prompts: Prompts, variants: Sequence[Variant], metric: Metric) -> Tensor:
-        """As ``sweep``, for a metric that may give several numbers [1 + variant, prompt, ...]."""
-        if metric.needs_intact and self.standing:  # intact means without the standing edits too
+        def run(version: Prompts, readout: Readout) -> Tensor:
+            return self.score(version, fitted(variants, prompts, version), readout)
+
+        return metric.measure(run, prompts)
+
+    def score(self, prompts: Prompts, variants: Sequence[Variant], readout: Readout) -> Tensor:
+        """As ``sweep``, for a readout, which may give several numbers [1 + variant, prompt, ...]."""
+        if readout.needs_intact and self.standing:  # intact means without the standing edits too
             combined = [[*self.standing, *variant] for variant in [[], *variants]]
-            return self._run(prompts, [], combined, metric, None)[1:]
-        return self._run(prompts, self.standing, variants, metric, None)
+            return self._run(prompts, [], combined, readout, None)[1:]
+        return self._run(prompts, self.standing, variants, readout, None)
 
     def read(self, prompts: Prompts, reads: Reads) -> None:
         """Pass activations to ``reads.receive``, a batch at a time."""
         self._run(prompts, self.standing, [], None, reads)
 
-    def score_and_read(self, prompts: Prompts, metric: Metric, reads: Reads) -> Tensor:
-        """As ``read``, and give the metric of the same pass [prompt, ...]."""
-        return self._run(prompts, self.standing, [], metric, reads)[0]
+    def score_and_read(self, prompts: Prompts, readout: Readout, reads: Reads) -> Tensor:
+        """As ``read``, and give a readout of the same pass [prompt, ...]."""
+        return self._run(prompts, self.standing, [], readout, reads)[0]
 
     def quiet(self, *edits: Edit) -> Engine:
         """The same engine without a progress bar and with any further edits, for passes in a larger job."""
@@ -118,13 +124,20 @@ class Engine:
         work: Work,
         about: Any,
         *,
-        metric: str = "",
+        metric: str | None = "",
         reads: Reads | None = None,
         journal: bool = False,
     ) -> Tensor:
-        """The values [row, prompt, ...] of ``work``, which ``about`` and ``metric`` tell from other work."""
+        """The values [row, prompt, ...] of ``work``, which ``about`` tells from other work.
+
+        Args:
+            metric: The identity of what is measured; None for a function of the caller's.
+        """
         pieces, hooks, shared = list(pieces), has_foreign_hooks(self.modules), cluster.size() > 1
-        device, read = weight_like(self.model).device, reads and (reads.places, reads.positions, reads.about)
+        device, read = (
+            weight_like(self.model).device,
+            reads and (reads.places, reads.positions, reads.about, reads.heads),
+        )
 
         @functools.cache
         def key() -> str:
@@ -135,8 +148,9 @@ class Engine:
                 )
             # A function of the caller's can be known only by what it gives.
             trial = Piece(pieces[0].ids[:1], pieces[0].rows)
-            gives = work(trial, lambda _: None).values if is_callers(metric) else None
-            return job_key(self._model_key(), prompts, self.standing, about, metric, gives, read)
+            gives = work(trial, lambda _: None).values if metric is None else None
+            model = self.weights_key(), program_key(self.model)
+            return job_key(model, prompts, self.standing, about, metric, gives, read)
 
         def receive(ids: Tensor, kept: dict[Place, Tensor]) -> None:
             assert reads is not None
@@ -144,7 +158,7 @@ class Engine:
                 Batch(prompts, ids), {p: own.to(device) for p, own in kept.items()} if shared else kept
             )
 
-        journal = journal and not hooks and not is_callers(metric)
+        journal = journal and not hooks and metric is not None
         return dispatch(
             pieces, work, len(prompts), key, receive, journal=journal, progress=self.options.progress
         )
@@ -155,6 +169,7 @@ class Engine:
 
     def check(self, prompts: Prompts, edits: Sequence[Edit]) -> None:
         """Refuse prompts that do not suit the model, and edits that would not fire."""
+        require_prompts("prompts", prompts)
         prompts.origin.check(self.model, prompts)
         check_context(int(prompts.positions[prompts.real].max()) + 1, self.model.cfg.n_ctx)
         if self._first_roles is None:
@@ -198,7 +213,7 @@ class Engine:
         prompts: Prompts,
         standing: Variant,
         variants: Sequence[Variant],
-        metric: Metric | None,
+        readout: Readout | None,
         reads: Reads | None,
     ) -> Tensor:
         check_result_size(len(variants) * len(prompts))
@@ -212,15 +227,16 @@ class Engine:
             run = (
                 run_plain(editor, advance)
                 if plain
-                else run_fast(editor, advance, **sizes, score=bool(metric))
+                else run_fast(editor, advance, **sizes, score=bool(readout))
             )
-            found = [] if metric else [torch.zeros(1, len(piece.ids))]
+            found = [] if readout else [torch.zeros(1, len(piece.ids))]
             with replaced(forwards):
                 for indices, outputs in run:
                     if indices == [-1]:
                         scored.intact = outputs
-                    if metric:
-                        found.append(metric.compute(outputs, scored).cpu())
+                    if readout:
+                        found.append(readout.compute(outputs, scored).cpu())
+                        require_finite(found[-1], "The metric's values")
             return Found(torch.cat(found), editor.finish())
 
         with self.borrowed(prompts, edits):
@@ -235,13 +251,5 @@ class Engine:
             jobs.sort(key=lambda job: job[1].start * (cluster.size() > 1))
             rows = torch.tensor([-1, *order]) + 1
             pieces = [Piece(ids, torch.cat([rows[:1], rows[1:][p.start : p.stop]])) for ids, p in jobs]
-            about, name = (standing, variants), metric.name if metric else ""
-            values = self.dispatch(
-                prompts, pieces, work, about, metric=name, reads=reads, journal=bool(order)
-            )
-        if values.isnan().any():
-            raise ValueError(
-                "The metric is NaN for some prompts. The model may overflow in its dtype, "
-                "or an edit may leave a token with nothing to attend to."
-            )
-        return values
+            about, name = (standing, variants), readout.identity if readout else ""
+            return self.dispatch(prompts, pieces, work, about, metric=name, reads=reads, journal=bool(order))

@@ -11,10 +11,15 @@ from interp_icl.engine.gradients import first_order
 from interp_icl.engine.metrics import MetricLike
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablator import Ablator, checked_heads, head_grid
+from interp_icl.methods.arguments import analysis
+from interp_icl.models.agreement import TOLERANCE
+from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Positions, Prompts, Scheme, split_queries
 from interp_icl.results.heads import GroupEffects, Head, HeadEffects, TopHeadsCurve, most_harmful
 
-RANDOM_DRAWS = 5
+RANDOM_DRAWS = 19
+"""The fewest among which a random set is the most extreme only one time in 20."""
+MAX_DRAWS = 10_000
 
 
 class AblationOptions(RunOptions, total=False):
@@ -26,6 +31,7 @@ class AblationOptions(RunOptions, total=False):
     reference: Prompts | None
     scheme: Scheme | None
     seed: int
+    smallest_effect: float | None
 
 
 def ablator(model: Any, prompts: Prompts, options: AblationOptions) -> Ablator:
@@ -39,17 +45,19 @@ def ablator(model: Any, prompts: Prompts, options: AblationOptions) -> Ablator:
     return Ablator.create(Engine(model, **run), prompts, **own)
 
 
+@analysis
 def ablate_heads(
     model: Any,
     prompts: Prompts,
     *,
-    method: str = "zero",
+    method: str = "mean",
     positions: Positions = "all",
     metric: MetricLike = None,
     heads: Iterable[Head] | None = None,
     reference: Prompts | None = None,
     scheme: Scheme | None = None,
     seed: int = 0,
+    smallest_effect: float | None = None,
     **options: Unpack[RunOptions],
 ) -> HeadEffects:
     """Ablate each head alone, exactly. An effect is the metric ablated minus the metric intact.
@@ -57,21 +65,25 @@ def ablate_heads(
     Heads that back each other up show little effect alone; ``ablate_groups`` finds those.
 
     Args:
-        method: What replaces a head's output: ``zero``, its ``mean`` over the reference tokens of the
-            same role, or its value on one reference prompt (``resample``).
+        method: What replaces a head's output: its ``mean`` over the reference tokens of the same role,
+            its value on one reference prompt (``resample``), or ``zero``.
         positions: ``all``, ``last``, ``query``, ``inputs``, ``labels``, or a mask [prompt, pos].
-        metric: As for ``evaluate``.
+        metric: As for ``evaluate``, but the default for a task with few answers is ``logit_diff``.
         heads: ``[(layer, head), ...]``; all by default. The others are NaN in the result.
         reference: By default ``prompts.random_labels(seed)``. A head's mean over the task itself, even
-            with shuffled labels, still carries the task, and would hide the heads that matter.
+            with shuffled labels, still carries the task, and would hide the heads that matter. Prompts
+            without demonstrations are their own reference.
+        smallest_effect: The size that an effect must clearly pass to be significant; by default the metric's.
     """
     engine = Engine(model, **options)
     chosen = checked_heads(model, heads)
-    return exact_effects(
-        Ablator.create(engine, prompts, method, positions, metric, reference, scheme, seed), chosen
+    setup = Ablator.create(
+        engine, prompts, method, positions, metric, reference, scheme, seed, smallest_effect=smallest_effect
     )
+    return exact_effects(setup, chosen)
 
 
+@analysis
 def estimate_heads(
     model: Any,
     prompts: Prompts,
@@ -89,6 +101,7 @@ def estimate_heads(
     return estimated_effects(setup, checked_heads(model, heads), whole_number("check", check, 0))
 
 
+@analysis
 def ablate_groups(
     model: Any,
     prompts: Prompts,
@@ -102,6 +115,7 @@ def ablate_groups(
     return GroupEffects(**group_effects(setup, checked_groups(model, groups), draws))
 
 
+@analysis
 def ablate_top_heads(
     model: Any,
     prompts: Prompts,
@@ -120,13 +134,34 @@ def ablate_top_heads(
     """
     setup = ablator(model, prompts, options)
     if effects is not None:
-        own = setup.settings()
-        for key in ("method", "positions", "metric", "reference", "model", "prompts", "edits"):
-            if own.get(key) != effects.settings.get(key):
-                raise ValueError(
-                    f"effects= was made with {key} {effects.settings.get(key)!r}, not {own.get(key)!r}."
-                )
+        _require_same_ablation(setup, effects)
     return top_heads_curve(setup, effects, k, draws)
+
+
+def _require_same_ablation(setup: Ablator, effects: HeadEffects) -> None:
+    """Refuse effects of another job. Settings cannot tell two functions apart, so some are measured again."""
+    if not isinstance(effects, HeadEffects):
+        raise ValueError(f"effects= takes the result of ablate_heads, not a {type(effects).__name__}.")
+    own, given = setup.settings(), effects.settings
+    for key in ("method", "positions", "metric", "lower_is_better", "model", "edits"):
+        if own.get(key) != given.get(key):
+            raise ValueError(f"effects= was made with {key} {given.get(key)!r}, not {own.get(key)!r}.")
+    for key in ("prompts", "reference"):
+        if any((own[key] or {}).get(part) != (given[key] or {}).get(part) for part in ("digest", "scheme")):
+            raise ValueError(f"effects= was made with {key} {given[key]!r}, not {own[key]!r}.")
+    if given.get("weights", own["weights"]) != own["weights"]:
+        raise ValueError("effects= was made with other weights than this model has.")
+    [top] = effects.top(1)
+    baseline, [effect] = setup.run([[top]])
+    stored = effects.values if effects.checked is None else effects.checked
+    found, expected = torch.stack([baseline, effect]), torch.stack([effects.baseline, stored[top]])
+    gaps = (found - expected).nan_to_num().abs()  # an estimate's top head may have no exact effect
+    tolerance = TOLERANCE[weight_like(setup.engine.model).dtype]
+    if gaps.mean() > tolerance * found.abs().mean() + 1e-5 * (setup.metric.identity is not None):
+        raise ValueError(
+            f"effects= was made with another metric function, or other hooks: measured again, its values "
+            f"differ by up to {gaps.max():.2g}."
+        )
 
 
 def checked_groups(model: Any, groups: Mapping[str, Iterable[Head]]) -> dict[str, list[Head]]:
@@ -138,7 +173,10 @@ def checked_groups(model: Any, groups: Mapping[str, Iterable[Head]]) -> dict[str
 def exact_effects(setup: Ablator, heads: Sequence[Head]) -> HeadEffects:
     baseline, effects = setup.run([[head] for head in heads])
     return HeadEffects(
-        values=head_grid(setup.engine.model, heads, effects), baseline=baseline, settings=setup.settings()
+        values=head_grid(setup.engine.model, heads, effects),
+        baseline=baseline,
+        queries=setup.prompts.queries,
+        settings=setup.settings(),
     )
 
 
@@ -149,17 +187,24 @@ def estimated_effects(setup: Ablator, heads: Sequence[Head], check: int) -> Head
     values = head_grid(
         setup.engine.model, heads, (rows[1:] - rows[0])[[covered.index(head) for head in heads]]
     )
-    top = most_harmful(values, setup.settings()["lower_is_better"])[:check]
+    top = most_harmful(values, bool(setup.metric.lower_is_better))[:check]
     checked = exact_effects(setup, top).values if top else torch.full_like(values, torch.nan)
     settings = setup.settings() | {"estimate": "first order"}
-    return HeadEffects(values=values, baseline=rows[0].clone(), checked=checked, settings=settings)
+    return HeadEffects(
+        values=values,
+        baseline=rows[0].clone(),
+        checked=checked,
+        queries=setup.prompts.queries,
+        settings=settings,
+    )
 
 
 def group_effects(setup: Ablator, groups: dict[str, list[Head]], draws: int) -> dict[str, Any]:
     """The fields of ``GroupEffects``."""
     everyone, generator = checked_heads(setup.engine.model, None), torch.Generator().manual_seed(setup.seed)
     orders = [
-        torch.randperm(len(everyone), generator=generator) for _ in range(whole_number("draws", draws, 1))
+        torch.randperm(len(everyone), generator=generator)
+        for _ in range(whole_number("draws", draws, 1, MAX_DRAWS))
     ]
     random = [[everyone[i] for i in order[: len(heads)]] for heads in groups.values() for order in orders]
     baseline, effects = setup.run([*groups.values(), *random])
@@ -167,6 +212,7 @@ def group_effects(setup: Ablator, groups: dict[str, list[Head]], draws: int) -> 
         "values": effects[: len(groups)],
         "random": effects[len(groups) :].unflatten(0, (len(groups), draws)),
         "baseline": baseline,
+        "queries": setup.prompts.queries,
         "groups": {name: [list(head) for head in heads] for name, heads in groups.items()},
         "settings": setup.settings(),
     }
@@ -178,7 +224,7 @@ def top_heads_curve(setup: Ablator, effects: HeadEffects | None, k: int, draws: 
     if effects is None:
         effects = exact_effects(setup.subset(ranking), checked_heads(setup.engine.model, None))
     else:
-        effects = replace(effects, values=effects.values[..., ranking])
+        effects = replace(effects, values=effects.values[..., ranking], queries=None)
     top = effects.top(k)
     groups = {f"top {count}": top[:count] for count in range(1, len(top) + 1)}
     return TopHeadsCurve(**group_effects(setup.subset(held_out), groups, draws), held_out=held_out)

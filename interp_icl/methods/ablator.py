@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from interp_icl.checks import one_of, whole_number
+from interp_icl.checks import check_result_size, one_of, whole_number
 from interp_icl.engine.edits import Edit, Source
-from interp_icl.engine.metrics import LOWER_IS_BETTER, MetricLike, metric_name
+from interp_icl.engine.metrics import Metric, MetricLike, resolved
 from interp_icl.engine.sources import Donors, RoleMeans
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import head_counts, units
 from interp_icl.prompts.alignment import kinds
 from interp_icl.prompts.core import Positions, Prompts, Scheme, positions_name
-from interp_icl.results.heads import Head
+from interp_icl.results.heads import OWN_REFERENCE, Head
 
 
 def checked_heads(model: Any, heads: Iterable[Head] | None) -> list[Head]:
@@ -59,6 +59,24 @@ def head_grid(model: Any, heads: Sequence[Head], effects: Tensor) -> Tensor:
     return values
 
 
+def _default_reference(prompts: Prompts, method: str, seed: int) -> Prompts:
+    """The same prompts without their task. Those that show no task are their own reference."""
+    if prompts.shots.any():
+        return prompts.random_labels(seed)
+    distinct, query = prompts.queries.unique(return_inverse=True)
+    if len(distinct) < 2:
+        raise ValueError(
+            f"Prompts without demonstrations are their own reference, so {method} ablation of a single query "
+            "would put back its own values. Give more prompts, reference=, or method='zero'."
+        )
+    if method == "resample":  # each prompt takes the values of another query
+        cycle = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))
+        following = cycle.roll(1)[cycle.argsort()]
+        asked_by = query.new_zeros(len(distinct)).scatter_reduce_(0, query, torch.arange(len(query)), "amax")
+        prompts = prompts[asked_by[following[query]]]
+    return replace(prompts, settings=prompts.settings | {"control": OWN_REFERENCE})
+
+
 @dataclass(frozen=True)
 class Ablator:
     """What replaces a head's output, where, and how the damage is measured."""
@@ -67,7 +85,7 @@ class Ablator:
     prompts: Prompts
     method: str
     positions: Positions
-    metric: MetricLike
+    metric: Metric
     reference: Prompts | None
     value: float | Source
     seed: int
@@ -77,26 +95,28 @@ class Ablator:
         cls,
         engine: Engine,
         prompts: Prompts,
-        method: str = "zero",
+        method: str = "mean",
         positions: Positions = "all",
         metric: MetricLike = None,
         reference: Prompts | None = None,
         scheme: Scheme | None = None,
         seed: int = 0,
         site: str = "z",
+        smallest_effect: float | None = None,
     ) -> Ablator:
         one_of("method", method, ("zero", "mean", "resample"))
+        check_result_size(sum(head_counts(engine.model)) * len(prompts))
         prompts, seed = prompts.under(scheme), whole_number("seed", seed, 0)
-        metric_name(metric, prompts)
+        metric = resolved(metric, prompts, engine.model)
+        if smallest_effect is not None:
+            metric = replace(metric, smallest_effect=smallest_effect)
         engine.check(prompts, [Edit(site, 0, positions=positions)])
         value: float | Source = 0.0
         if method == "zero":
             if reference is not None:
                 raise ValueError("reference= is for method='mean' or 'resample'; zero ablation uses none.")
         else:
-            if reference is None and prompts.shots.max() == 0:
-                raise ValueError(f"{method} ablation of prompts without demonstrations needs reference=.")
-            reference = prompts.random_labels(seed) if reference is None else reference
+            reference = _default_reference(prompts, method, seed) if reference is None else reference
             for own in prompts.schemes if reference.schemes != prompts.schemes else ():
                 reference = reference.under(own)
             if method == "resample":
@@ -135,13 +155,13 @@ class Ablator:
 
     def settings(self) -> dict[str, Any]:
         """Exactly which ablation this is."""
-        name = metric_name(self.metric, self.prompts)
         about = {
             "method": self.method,
             "positions": positions_name(self.positions),
-            "metric": name,
-            "lower_is_better": name in LOWER_IS_BETTER,
+            **self.metric.settings(),
+            "smallest_effect": self.metric.smallest_effect,
             "reference": None if self.reference is None else self.reference.describe(),
             "seed": self.seed,
+            "weights": self.engine.weights_key(),
         }
         return about | self.engine.describe(self.prompts)

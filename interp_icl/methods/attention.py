@@ -6,16 +6,19 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from interp_icl.engine.metrics import widen
+from interp_icl.checks import check_result_size, whole_number
 from interp_icl.engine.placement import Reads
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.sweep import Engine, RunOptions
-from interp_icl.methods.ablator import checked_heads
+from interp_icl.methods.ablator import by_layer, checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import Place
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.attention import Attention
 from interp_icl.results.heads import Head, head_name
 
 
+@analysis
 def attention_patterns(
     model: Any,
     prompts: Prompts,
@@ -26,14 +29,17 @@ def attention_patterns(
     **options: Unpack[RunOptions],
 ) -> Attention:
     """The attention of ``heads`` on the prompt numbered ``index``."""
-    engine, prompt = Engine(model, **options), prompts.under(scheme)[index]
+    index = whole_number("index", index, -len(prompts), len(prompts) - 1)
+    engine, prompt = Engine(model, **options), prompts[index].under(scheme)
     chosen = checked_heads(model, heads)
+    check_result_size(len(chosen) * int(prompt.lengths) ** 2)
+    layers = dict(by_layer(chosen))
     found: dict[Place, Tensor] = {}
-    engine.read(
-        prompt, Reads([("pattern", layer) for layer, _ in chosen], "all", lambda _, kept: found.update(kept))
-    )
+    places = [("pattern", layer) for layer in layers]
+    engine.read(prompt, Reads(places, "all", lambda _, kept: found.update(kept), heads=layers))
+    patterns = [found["pattern", layer][:, layers[layer].index(head)] for layer, head in chosen]
     return Attention(
-        patterns=widen(torch.stack([found["pattern", layer][:, head] for layer, head in chosen]).cpu()),
+        patterns=widen(torch.stack(patterns).cpu()),
         heads=[head_name(head) for head in chosen],
         tokens=prompt.token_names(),
         last=int(prompt.last[0]),

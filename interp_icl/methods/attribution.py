@@ -5,17 +5,21 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from interp_icl.engine.metrics import widen
+from interp_icl.engine.finite import require_finite
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import head_counts
 from interp_icl.models.writes import head_writes, output_rows, read_through
+from interp_icl.prompts.answers import decision
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.grids import Grid
 
 _AT_ONCE = 64
 
 
+@analysis
 def attribute_logits(
     model: Any,
     prompts: Prompts,
@@ -27,7 +31,9 @@ def attribute_logits(
     """Direct logit attribution at the last token [1, layer, head or MLP], with norms held at their scale.
 
     For tokens, a part's value is what it adds to the logit of the answer's first token, less the mean logit,
-    before any soft cap. For regression it is what it adds to the prediction, times the target's sign.
+    before any soft cap. With few answers, that mean is over the wrong ones. If the answers all start alike,
+    or with a lone space, the token after that is used. For regression it is what a part adds to the
+    prediction, times the target's sign.
     """
     engine, prompts = Engine(model, **options), prompts.under(scheme)
     values, control = (
@@ -44,15 +50,23 @@ def attribute_logits(
         columns=[*map(str, range(heads)), "MLP"][: values.shape[1]],
         names=["layer", "head"],
         heading="Direct attribution of the output",
-        explanation="What each part writes toward the right answer at the last token: to its first token's "
-        "logit, or to the prediction times the target's sign. With the embedding and biases, the parts sum "
-        "to the output, which is an identity. Effects through later layers are not counted.",
+        explanation=f"What each part writes toward {_aim(prompts)}. With the embedding and biases, the parts "
+        "sum to that, which is an identity. Effects through later layers are not counted.",
+        queries=prompts.queries,
         settings={"seed": seed} | engine.describe(prompts),
     )
 
 
+def _aim(prompts: Prompts) -> str:
+    if prompts.targets.is_floating_point():
+        return "the prediction times the target's sign"
+    if prompts.origin.has_few_answers:
+        return "the right answer's logit minus the wrong answers' mean, where they first differ"
+    return "the logit of the answer's first token that is not blank, minus the mean logit"
+
+
 def _direct(engine: Engine, prompts: Prompts) -> Tensor:
-    model, token = engine.model, prompts.token_at("last")
+    model, (token, rivals) = engine.model, decision(prompts)
     counts, final = head_counts(model), ("resid_post", len(model.blocks) - 1)
     sites = ["z", "attn_out", *([] if model.cfg.attn_only else ["mlp_out"])]
     places = [("resid_pre", 0), final, *((site, layer) for site in sites for layer in range(len(counts)))]
@@ -68,7 +82,13 @@ def _direct(engine: Engine, prompts: Prompts) -> Tensor:
         if numbers
         else output_rows(model, targets)
     )
+    if any(rivals):  # the mean row cancels
+        rows = output_rows(model, torch.tensor([token for wrong in rivals for token in wrong]))
+        direction -= torch.stack(
+            [own.sum(0) / max(1, len(own)) for own in rows.split(list(map(len, rivals)))]
+        )
     direction = read_through(getattr(model, "ln_final", None), found[final][:, 0], direction)
+    require_finite(direction, "The directions of the output")
     values = direction.new_full((len(counts), max(counts) + len(sites) - 2, len(prompts)), torch.nan)
     for layer, count in enumerate(counts):
         values[layer, :count] = torch.einsum(

@@ -6,11 +6,13 @@ from typing import Any, Unpack
 from interp_icl.checks import whole_number
 from interp_icl.engine.branching import score_versions
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.results.lines import Lines
 from interp_icl.tasks.bandit import bandit_prompts
 
 
+@analysis
 def informative_bandit(
     model: Any,
     *,
@@ -44,6 +46,8 @@ def informative_bandit(
         lines | {"exact posterior": conditions["model"].exact[counts]},
         counts,
         labels=["examples", "accuracy"],
+        rates=[*lines],
+        base="model",
         heading="The informative-arm bandit",
         explanation="Accuracy is over the whole number. The query hides the best arm. Copying one of its "
         "five rewards at random scores about 0.2, so only more than that shows that the arm was found.",

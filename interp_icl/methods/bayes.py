@@ -10,8 +10,10 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from interp_icl.engine.metrics import EACH_OUTPUT
+from interp_icl.engine.metrics import ACCURACY
+from interp_icl.engine.readouts import EACH_OUTPUT
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.probe_targets import exact_bayes
 from interp_icl.methods.probes import probe_layers
 from interp_icl.models.loading import load_model
@@ -36,6 +38,7 @@ def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor
     }
 
 
+@analysis
 def bayes_kl(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
     """KL(exact predictor || model) against the number of examples, on prompts of a ``concepts`` task."""
     engine = Engine(model, **options)
@@ -55,10 +58,12 @@ def _kl(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) ->
         heading="Distance from exact Bayesian model averaging",
         explanation="The KL divergence of each prediction from the exact posterior predictive. The control "
         "averages the concepts by their prior.",
+        base="model",
         settings=engine.describe(prompts),
     )
 
 
+@analysis
 def bayes_regret(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
     """Cumulative log-loss on the observed labels, less that of the best concept in hindsight."""
     engine = Engine(model, **options)
@@ -78,10 +83,12 @@ def _regret(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]
         heading="Regret against the best concept in hindsight",
         explanation="Exact averaging stays under the bound, the log of the number of concepts, on every "
         f"prompt: that is an identity. The model ends above it on {above:.0%} of them.",
+        base="model",
         settings=engine.describe(prompts),
     )
 
 
+@analysis
 def wrong_labels(
     model: Any,
     prompts: RegressionPrompts,
@@ -104,13 +111,15 @@ def wrong_labels(
         flipped: Any = prompts.arrange(replace(origin, examples=replace(examples, ys=ys)).build())
         exact, truth = exact_bayes(flipped), prompts.parameters["task"][:, None]
         right = exact.predictive[:, -1].argmax(1) == ys[:, -1]
-        own = engine.sweep(flipped, [], "accuracy")[0]
+        own = engine.sweep(flipped, [], ACCURACY)[0]
         columns.append(torch.stack([own, right, exact.posterior[:, -1].gather(1, truth)[:, 0]]))
     names = "model's accuracy", "exact accuracy", "exact posterior of the true concept"
     return Lines.of(
         dict(zip(names, torch.stack(columns, 1), strict=True)),
         [count / max(1, origin.shots) for count in counts],
         labels=["share of labels flipped", "probability"],
+        rates=list(names[:2]),
+        base=names[0],
         heading=f"Wrong labels, with{'' if origin.task.mirrored else 'out'} flipped concepts in the prior",
         explanation="Labels are flipped from their noiseless values. The true concept survives that only if "
         "no other concept explains the flipped labels better.",
@@ -118,6 +127,7 @@ def wrong_labels(
     )
 
 
+@analysis
 def study_bayes(
     model: Any, prompts: RegressionPrompts, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:
@@ -134,6 +144,7 @@ def study_bayes(
     return Report(f"{model.cfg.model_name} against Bayesian model averaging", results, "regret")
 
 
+@analysis
 def pretraining_error(
     folder: str | os.PathLike[str],
     config: Any = "concepts",

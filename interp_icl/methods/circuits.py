@@ -10,11 +10,14 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 from interp_icl.engine import paths
 from interp_icl.engine.dispatch import Found, Piece
-from interp_icl.engine.metrics import Metric, MetricLike, measure
+from interp_icl.engine.edits import Edit, fitted
+from interp_icl.engine.metrics import MetricLike
+from interp_icl.engine.readouts import Readout
 from interp_icl.engine.sweep import RunOptions
 from interp_icl.methods import ablation, interventions
 from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
 from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.attention import attention_patterns
 from interp_icl.methods.attribution import attribute_logits
 from interp_icl.methods.evaluation import evaluate_controls
@@ -31,6 +34,7 @@ MAX_HEADS = 32
 _SCREEN = 4  # gradients pick this many candidates for each head that is wanted
 
 
+@analysis
 def patch_paths(
     model: Any, prompts: Prompts, heads: Iterable[Head], **options: Unpack[AblationOptions]
 ) -> Circuit:
@@ -52,15 +56,18 @@ def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
     real = [(heads[i], heads[j] if j >= 0 else None) for i, j in edges]
     controls = [(others.get(sender[0]), receiver) for sender, receiver in real]
     wanted = list(dict.fromkeys((sender, to) for sender, to in real + controls if sender))
-    engine, prompts, about = setup.engine, setup.prompts, setup.settings()
+    engine, prompts = setup.engine, setup.prompts
 
     def work(piece: Piece, advance: Callable[[float], None]) -> Found:
         own = setup.subset(piece.ids)
 
-        def run(version: Prompts, metric: Metric) -> Tensor:
-            return paths.patch_paths(engine.quiet(), version, wanted, lambda h: own.edits([h])[0], metric)
+        def run(version: Prompts, readout: Readout) -> Tensor:
+            def cut(sender: Head) -> Edit:
+                return fitted([own.edits([sender])], own.prompts, version)[0][0]
 
-        found = measure(run, own.prompts, setup.metric)
+            return paths.patch_paths(engine.quiet(), version, wanted, cut, readout)
+
+        found = setup.metric.measure(run, own.prompts)
         advance(1)
         return Found(found)
 
@@ -68,13 +75,14 @@ def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
         engine.obstacle(prompts, [*engine.standing, *edits], None)  # recorded even if no piece runs here
     batches = paths.batches(engine, prompts, wanted, prompts.select(setup.positions))
     pieces = [Piece(ids, torch.arange(1 + len(wanted))) for ids in batches]
-    rows = engine.dispatch(prompts, pieces, work, (wanted, edits), metric=about["metric"], journal=True)
+    rows = engine.dispatch(prompts, pieces, work, (wanted, edits), metric=setup.metric.identity, journal=True)
     effects: dict[Any, Tensor] = dict(zip(wanted, rows[1:] - rows[0], strict=True))
     return Circuit(
         values=torch.stack([effects[path] for path in real]),
         control=torch.stack([effects.get(path, rows[0] * torch.nan) for path in controls]),
         heads=[list(head) for head in heads],
         edges=edges,
+        queries=prompts.queries,
         settings=setup.settings(),
     )
 
@@ -82,19 +90,20 @@ def circuit_among(setup: Ablator, heads: list[Head]) -> Circuit:
 def _top_heads(setup: Ablator, count: int) -> list[Head]:
     """By exact effect. Where that costs a pass for each of many heads, gradients pick the candidates."""
     heads = checked_heads(setup.engine.model, None)
-    smooth = setup.settings()["metric"] in ("logprob", "prob", "logit_diff", "squared_error")
+    smooth = setup.metric.smooth and setup.metric.identity is not None  # a function may have no gradient
     if smooth and setup.positions not in ("last", "query") and len(heads) > 2 * _SCREEN * count:
         heads = ablation.estimated_effects(setup, heads, 0).top(_SCREEN * count)
     return ablation.exact_effects(setup, heads).top(count)
 
 
+@analysis
 def study_circuit(
     model: Any,
     prompts: Prompts,
     top: int = 6,
     *,
     positions: str = "all",
-    method: str = "resample",
+    method: str = "mean",
     metric: MetricLike = None,
     scheme: Scheme | None = None,
     seed: int = 0,

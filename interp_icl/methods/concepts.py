@@ -9,17 +9,32 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
+from interp_icl.engine import readouts
 from interp_icl.engine.branching import score_versions
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import correctness, headline, widen
+from interp_icl.engine.metrics import PROB, SQUARED_ERROR, correctness
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.soft_tokens import learn_soft_tokens
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.ablation import RANDOM_DRAWS
 from interp_icl.methods.ablator import checked_heads, head_grid
-from interp_icl.methods.vectors import CONTROL, SHUFFLED, WITH_VECTOR, ZERO_SHOT, ConceptVector, Injection
+from interp_icl.methods.arguments import analysis
+from interp_icl.methods.vectors import (
+    CONSTANT,
+    CONTROL,
+    RANDOM,
+    SHUFFLED,
+    WITH_VECTOR,
+    WRONG_LABELS,
+    ZERO_SHOT,
+    ConceptVector,
+    Injection,
+)
 from interp_icl.models.anatomy import fingerprint
 from interp_icl.models.writes import head_writes
 from interp_icl.progress import progress_bar
+from interp_icl.prompts.answers import best_constant
 from interp_icl.prompts.core import Prompts, Role
 from interp_icl.results.heads import Head, most_harmful
 from interp_icl.tasks.splits import Sizes, Split, split
@@ -27,23 +42,24 @@ from interp_icl.tasks.splits import Sizes, Split, split
 HEAD_COUNTS = (1, 2, 5, 10, 20, 40, 80)
 RANKINGS = ("shuffled labels", "zero-shot")
 _LAYERS_KEPT = 6
-_DRAWS = 3
 _CONTROL_PROMPTS = 32
 _SOFT_STEPS, _SOFT_CHECK = 60, 10
 
 
 @dataclass
 class _Found:
-    """The chosen injection, the same recipe on an unrelated task, and what only heads have."""
+    """The chosen injection, its recipe on an unrelated task and on wrong labels, and what only heads have."""
 
     injection: Injection
     unrelated: Tensor
+    mislabelled: Tensor
     heads: list[Head] = field(default_factory=list)
     effects: Tensor | None = None
     random_heads: list[Tensor] = field(default_factory=list)
     ranking: str | None = None
 
 
+@analysis
 @torch.inference_mode(False)
 def concept_vector(
     model: Any,
@@ -95,9 +111,12 @@ def concept_vector(
             engine, parts, counts, layers, [rank_on] if rank_on else RANKINGS, seed, generator
         )
     else:
-        found = _from_states(engine, parts, layers) if method == "state" else _learnt(engine, parts, seed)
-    metric = correctness(parts.test).name
-    scores = _test(engine, parts, found, metric, seed, generator)
+        found = (
+            _from_states(engine, parts, layers, seed) if method == "state" else _learnt(engine, parts, seed)
+        )
+    scores, draws = _test(engine, parts, found, seed, generator)
+    about = {"method": method, "ranked on": found.ranking, "seed": seed} | correctness(parts.test).settings()
+    about["labels_right"] = parts.test.shuffled(seed).settings["labels_right"]
     return ConceptVector(
         **found.injection._asdict(),
         name=parts.test.settings["task"],
@@ -106,7 +125,9 @@ def concept_vector(
         effects=found.effects,
         values=torch.stack(list(scores.values())),
         conditions=list(scores),
-        settings={"method": method, "ranked on": found.ranking, "metric": metric, "seed": seed}
+        draws=draws,
+        queries=parts.test.queries,
+        settings=about
         | {"other tasks": [clean.settings["task"] for clean, _ in parts.others]}
         | engine.describe(parts.test),
     )
@@ -115,15 +136,17 @@ def concept_vector(
 def _merit(engine: Engine, prompts: Prompts, edits: Sequence[Edit]) -> Tensor:
     """The rise in the answer's probability, or the fall in squared error, under each edit [edit, prompt]."""
     numbers = prompts.targets.is_floating_point()
-    rows = engine.sweep(prompts, [[edit] for edit in edits], "squared_error" if numbers else "prob")
+    rows = engine.sweep(prompts, [[edit] for edit in edits], SQUARED_ERROR if numbers else PROB)
     return rows[0] - rows[1:] if numbers else rows[1:] - rows[0]
 
 
 def _validated(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> Tensor:
     """Accuracy plus probability, which breaks ties; or minus the squared error [candidate]."""
-    names, metric = headline(parts.validation)
-    found = engine.score(parts.validation, [[each.edit()] for each in candidates], metric)[1:]
-    return (-found[..., 0] if len(names) == 1 else found[..., 0].exp() + found[..., 1]).mean(1)
+    variants = [[each.edit()] for each in candidates]
+    if parts.validation.targets.is_floating_point():
+        return -engine.sweep(parts.validation, variants, SQUARED_ERROR)[1:].mean(1)
+    both = readouts.together([readouts.PROB, readouts.ACCURACY])
+    return engine.score(parts.validation, variants, both)[1:].sum(2).mean(1)
 
 
 def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
@@ -179,12 +202,13 @@ def _from_heads(
     candidates = [Injection(summed(own, heads), layer, "add") for _, heads, layer in choices]
     ranking, chosen, _ = choices[best := _best(engine, parts, candidates)]
     unrelated = summed(writes(_at_last(engine, parts.others[0][0][:_CONTROL_PROMPTS], "z")), chosen)
-    orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(_DRAWS)]
+    mislabelled = summed(writes(_at_last(engine, parts.clean.shuffled(seed), "z")), chosen)
+    orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(RANDOM_DRAWS)]
     random = [summed(own, [everyone[i] for i in order]) for order in orders]
-    return _Found(candidates[best], unrelated, chosen, grids, random, ranking)
+    return _Found(candidates[best], unrelated, mislabelled, chosen, grids, random, ranking)
 
 
-def _from_states(engine: Engine, parts: Split, layers: Sequence[int]) -> _Found:
+def _from_states(engine: Engine, parts: Split, layers: Sequence[int], seed: int) -> _Found:
     """Replacing the state of a token that holds the query would erase the query, so there it is shifted."""
     shift = bool((parts.clean.roles[parts.clean.select("last")] == Role.QUERY_INPUT).any())
 
@@ -195,42 +219,50 @@ def _from_states(engine: Engine, parts: Split, layers: Sequence[int]) -> _Found:
     own = states(parts.clean)
     candidates = [Injection(own[layer].clone(), layer, "add" if shift else "set") for layer in layers]
     best = candidates[_best(engine, parts, candidates)]
-    return _Found(best, states(parts.others[0][0][:_CONTROL_PROMPTS])[best.layer])
+    unrelated = states(parts.others[0][0][:_CONTROL_PROMPTS])
+    return _Found(best, unrelated[best.layer], states(parts.clean.shuffled(seed))[best.layer])
 
 
 def _learnt(engine: Engine, parts: Split, seed: int) -> _Found:
     kept: list[list[Tensor]] = []
-    with progress_bar(2 * _SOFT_STEPS // _SOFT_CHECK, engine.options.progress) as bar:
-        for prompts in (parts.clean, parts.others[0][0]):
+    lessons = parts.clean.zero_shot(), parts.others[0][0].zero_shot(), parts.misled
+    with progress_bar(len(lessons) * _SOFT_STEPS // _SOFT_CHECK, engine.options.progress) as bar:
+        for prompts in lessons:
             kept.append([])
-            learning = learn_soft_tokens(engine, prompts.zero_shot(), seed)
+            learning = learn_soft_tokens(engine, prompts, seed)
             for offsets in islice(learning, _SOFT_CHECK - 1, _SOFT_STEPS, _SOFT_CHECK):
                 kept[-1].append(offsets)
                 bar.update()
     candidates = [Injection(offsets, 0, "soft tokens") for offsets in kept[0]]
     best = _best(engine, parts, candidates)
-    return _Found(candidates[best], kept[1][best])
+    return _Found(candidates[best], kept[1][best], kept[2][best])
 
 
 def _test(
-    engine: Engine, parts: Split, found: _Found, metric: str, seed: int, generator: torch.Generator
-) -> dict[str, Tensor]:
-    own, test = found.injection, parts.test
-    noise = torch.randn(_DRAWS, *own.vector.shape, generator=generator).to(own.vector)
+    engine: Engine, parts: Split, found: _Found, seed: int, generator: torch.Generator
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Each condition's scores, and those of each draw of the random controls [control, draw, prompt]."""
+    own, test, metric = found.injection, parts.test, correctness(parts.test)
+    noise = torch.randn(RANDOM_DRAWS, *own.vector.shape, generator=generator).to(own.vector)
     noise *= own.vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
     groups = {
         WITH_VECTOR: [own.vector],
-        f"{CONTROL}random heads": found.random_heads,
-        f"{CONTROL}random vector": list(noise),
+        f"{RANDOM}heads": found.random_heads,
+        f"{RANDOM}vector": list(noise),
         f"{CONTROL}another task's vector": [found.unrelated],
+        WRONG_LABELS: [found.mislabelled],
     }
     variants = [[own._replace(vector=vector).edit()] for group in groups.values() for vector in group]
     bare, *rows = engine.sweep(test.zero_shot(), variants, metric).split([1, *map(len, groups.values())])
     scores = {ZERO_SHOT: bare[0]} | {name: r.mean(0) for name, r in zip(groups, rows, strict=True) if len(r)}
+    draws = torch.stack(
+        [row for name, row in zip(groups, rows, strict=True) if name.startswith(RANDOM) and len(row)]
+    )
+    scores[CONSTANT[test.targets.is_floating_point()]] = best_constant(test).to(bare)
     if parts.copying is not None:
         scores[f"{CONTROL}copying the input"] = parts.copying.to(bare)
     scores[SHUFFLED], scores[f"{SHUFFLED} + vector"] = engine.sweep(test.shuffled(seed), variants[:1], metric)
     most = int(test.shots.min())
     counts = sorted({*range(1, min(most, 10) + 1), most})
     ladder = score_versions(engine, [test.first(count) for count in counts])
-    return scores | {f"{count}-shot": row for count, row in zip(counts, ladder, strict=True)}
+    return scores | {f"{count}-shot": row for count, row in zip(counts, ladder, strict=True)}, draws

@@ -11,6 +11,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.gradients import query_sensitivities
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.catalog import Learner, learner
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.probes import read_answers
 from interp_icl.methods.regression import problem, resolved, tuned, tuning_examples
 from interp_icl.models.anatomy import describe_model
@@ -48,6 +49,7 @@ def _algorithms(
     return [tuned(each, practice, shots) for each in resolved(given)]
 
 
+@analysis
 def compare_algorithms(
     model: Any,
     prompts: RegressionPrompts,
@@ -91,6 +93,8 @@ def compare_algorithms(
         values=torch.stack(columns, 1),
         measures=["prediction distance", "sensitivity cosine", "sensitivity distance"],
         conditions=list(pairs),
+        base=algorithms[0].name,
+        queries=prompts.queries,
         heading="The model against explicit algorithms",
         explanation="A sensitivity is the prediction's gradient with respect to the query. Each algorithm is "
         "tuned for its own error on other tasks. All good learners resemble each other, so look for the "
@@ -99,6 +103,7 @@ def compare_algorithms(
     )
 
 
+@analysis
 def match_layers(
     model: Any,
     prompts: RegressionPrompts,
@@ -117,20 +122,23 @@ def match_layers(
     xs, ys, query, target = problem(prompts.origin.examples, prompts.origin.shots)
     theirs = torch.cat([each.predict(xs, ys, query)[..., 0] for each in algorithms])
 
-    def distances(runner: Engine) -> Tensor:
+    def distances(runner: Engine) -> tuple[Tensor, Tensor]:
+        """On the prompts that the probes hold out, and which those are."""
         probes, guesses = read_answers(runner, prompts, seed)
         read = guesses[1:, None, :, 0]
         # A probe undoes any shrinkage, and so would pass for a later step unless the algorithms get that too.
         fitted, truth = theirs[:, probes.groups < 0], target[probes.groups < 0].double()
         scale = (fitted @ truth / fitted.square().sum(1, keepdim=True)).nan_to_num()
-        return (read - scale * theirs).square()[None, ..., probes.groups >= 0]
+        return (read - scale * theirs).square()[None, ..., probes.groups >= 0], probes.groups >= 0
 
-    values, control = distances(engine), distances(Engine(untrained_like(model, seed), **options))
+    values, held = distances(engine)
+    control, _ = distances(Engine(untrained_like(model, seed), **options))
     half = values.shape[-1] // 2
     about = engine.describe(prompts)
     return LayerFits(
         values=values[..., half:],
         control=control[..., half:],
+        queries=prompts.queries[held][half:],
         best=values[0, ..., :half].mean(-1).argmin(1),
         control_name="the same for an untrained model",
         measures=["squared distance"],

@@ -41,5 +41,7 @@ def over_checkpoints(
         labels=["step", result.settings.get("score") or result.settings.get("metric", "value")],
         heading=f"Over training: {result.title()}",
         explanation="Step 0 is the untrained model.",
+        rates=result.rate_series(),
+        queries=result.queries,
         settings=result.settings,
     )

@@ -10,12 +10,13 @@ from torch import Tensor
 from interp_icl.checks import check_result_size, whole_number
 from interp_icl.engine.attending import Attending
 from interp_icl.engine.linearised import held_mlp
-from interp_icl.engine.metrics import widen
 from interp_icl.engine.placement import Reads
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.sources import Recording, activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners import dual
 from interp_icl.methods.ablator import checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import uses_softmax
 from interp_icl.models.loading import untrained_like
 from interp_icl.models.writes import head_writes
@@ -91,6 +92,7 @@ def _check_features(model: Any, counts: Sequence[int], seed: int) -> None:
         raise ValueError("Random features approximate a softmax, and this model's attention has none.")
 
 
+@analysis
 def dual_model(
     model: Any,
     prompts: Prompts,
@@ -134,6 +136,7 @@ def dual_model(
     return DualModel(
         **dict(zip(names, joined, strict=True)),
         heads=[list(head) for head in heads if head[0] in layers],
+        queries=prompts.queries,
         settings={"features": features, "through_mlp": through_mlp, "seed": seed} | engine.describe(prompts),
     )
 
@@ -156,6 +159,7 @@ def _through_mlps(
     return mapped
 
 
+@analysis
 def dual_features(
     model: Any,
     prompts: Prompts,
@@ -190,10 +194,13 @@ def dual_features(
         heading=f"Random features in layer {layer}",
         explanation="The first error is rounding: that is an identity. The second is the approximation, and "
         "is of no use unless it is below that of even attention. It is conditional on one draw of features.",
+        base="kernel attention against softmax",
+        queries=prompts.queries,
         settings={"seed": seed} | engine.describe(prompts),
     )
 
 
+@analysis
 def stacked_dual(model: Any, prompts: Prompts, **options: Unpack[RunOptions]) -> Lines:
     """Put a dual model in place of every head at every token, each layer fed by the one before."""
     engine, last = Engine(model, **options), prompts.token_at("last")
@@ -216,10 +223,12 @@ def stacked_dual(model: Any, prompts: Prompts, **options: Unpack[RunOptions]) ->
         heading="Dual models in place of all heads",
         explanation="The last token's state, against the model's own. That rounding errors do not build up "
         "is an identity. Each layer and token has its own dual model: this is not descent on one objective.",
+        queries=prompts.queries,
         settings=engine.describe(prompts),
     )
 
 
+@analysis
 def dual_bound(
     model: Any, prompts: Prompts, head: Head, *, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Lines:
@@ -264,6 +273,7 @@ def dual_bound(
     )
 
 
+@analysis
 def study_dual(
     model: Any, prompts: Prompts, layer: int | None = None, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:

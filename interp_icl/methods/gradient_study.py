@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from interp_icl.engine.sweep import RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.descent import compare_algorithms, match_layers
 from interp_icl.methods.sparsity import weight_sparsity
 from interp_icl.methods.tuning_comparison import compare_fine_tuning
@@ -13,6 +14,7 @@ from interp_icl.results.base import Result
 from interp_icl.results.report import Report
 
 
+@analysis
 def study_gradients(
     model: Any, prompts: Prompts, *, rate: float | None = None, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:
@@ -30,7 +32,8 @@ def study_gradients(
         "layers": match_layers(model, prompts, seed=seed, **options),
     }
     if (task := prompts.origin.task) is not None and task.inputs == "isotropic":
-        skewed = task.shifted(inputs="anisotropic").prompts(model, len(prompts), prompts.origin.shots, seed)
+        shifted, seen = task.shifted(inputs="anisotropic"), prompts.settings.get("seen", False)
+        skewed = shifted.prompts(model, len(prompts), prompts.origin.shots, seed, seen=seen)
         found = compare_algorithms(model, skewed, seed=seed, **options)
         results["anisotropic"] = replace(found, heading=f"{found.heading}, shifted to anisotropic inputs")
     return Report(f"{model.cfg.model_name} against explicit descent", results, "algorithms")

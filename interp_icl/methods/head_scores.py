@@ -12,6 +12,7 @@ from interp_icl.engine.placement import Batch, Reads
 from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablator import checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import Place, head_counts
 from interp_icl.prompts.core import Positions, Prompts, Role, Scheme
 from interp_icl.results.grids import Grid
@@ -47,30 +48,36 @@ def _mass(
         asking, shape = batch.select(askers), (len(batch.ids), batch.width, batch.width)
         return torch.stack([mask.expand(shape)[asking] for mask in pairs(batch)], 2).float()
 
-    def average(batch: Batch, place: Place, weights: Tensor) -> Tensor:
-        """[prompt, head, set], with even attention as one more head."""
+    def mean_share(batch: Batch, weights: Tensor) -> Tensor:
+        """From [asking token, head, key] to [prompt, head, set]."""
         asking, keys = batch.select(askers), keys_of(batch).to(weights.device)
-        even = batch.prompts.visible(layer=place[1])[asking][:, None].to(keys)
-        shares = [
-            own @ keys / own.sum(2, keepdim=True).clamp(min=1e-30) for own in (weights.float().abs(), even)
-        ]
+        shares = weights @ keys / weights.sum(2, keepdim=True).clamp(min=1e-30)
         sums, tokens = (
             torch.zeros(len(asking), *part.shape[1:]).index_add_(0, asking.nonzero()[:, 0], part.cpu())
-            for part in (torch.cat(shares, 1), keys.amax(1, keepdim=True))
+            for part in (shares, keys.amax(1, keepdim=True))
         )
         return sums / tokens
 
-    places = [("pattern", layer) for layer in layers if counts[layer]]
+    @lru_cache(maxsize=2)
+    def even_share(batch: Batch, first_layer: bool) -> Tensor:
+        visible = batch.prompts.visible(layer=0 if first_layer else 1)
+        return mean_share(batch, visible[batch.select(askers)][:, None].float())
+
+    def average(batch: Batch, place: Place, weights: Tensor) -> Tensor:
+        """[prompt, head, (the head's own, even attention), set]"""
+        own = mean_share(batch, weights.float().abs())
+        return torch.stack([own, even_share(batch, place[1] == 0).expand_as(own)], 2)
+
+    places = [("pattern", layer) for layer in dict.fromkeys(layers) if counts[layer]]
     engine.read(prompts, Reads(places, askers, found.store, average))
-    mass, even = torch.full(
-        (2, found.tables[places[0]].shape[2], len(counts), max(counts), len(prompts)), torch.nan
-    )
+    sets = found.tables[places[0]].shape[3]
+    both = torch.full((2, sets, len(counts), max(counts), len(prompts)), torch.nan)
     for (_, layer), table in found.tables.items():
-        own = table.cpu().permute(2, 1, 0)
-        mass[:, layer, : counts[layer]], even[:, layer] = own[:, :-1], own[:, -1:]
-    return mass, even
+        both[:, :, layer, : counts[layer]] = table.cpu().permute(2, 3, 1, 0)
+    return both[0], both[1]
 
 
+@analysis
 def score_heads(
     model: Any,
     prompts: Prompts,
@@ -114,10 +121,12 @@ def score_heads(
         explanation="The share of each head's attention on the previous token; on the token that followed an "
         "earlier occurrence, in prompts that repeat themselves; from the last token on the labels; and on "
         f"the first token. A pattern does not show that the head matters. {_SIGNED}",
+        queries=prompts.queries,
         settings=engine.describe(prompts),
     )
 
 
+@analysis
 def attention_shares(
     model: Any,
     prompts: Prompts,
@@ -142,6 +151,7 @@ def attention_shares(
     found = _mass(
         engine, prompts, layer, askers, lambda batch: [batch.select(s)[:, None] for s in spans.values()]
     )
+    # A prompt that lacks one of the spans has no share for it, which is a share of zero.
     values, control = (part[:, layer, head].nan_to_num().transpose(0, 1)[None] for part in found)
     return Grid(
         values=values,
@@ -153,5 +163,6 @@ def attention_shares(
         names=["head", by],
         heading=f"Attention by {by}",
         explanation=f"Where a head looks does not show what it contributes. {_SIGNED}",
+        queries=prompts.queries,
         settings=engine.describe(prompts),
     )

@@ -10,6 +10,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.sweep import RunOptions
 from interp_icl.methods import ablation
 from interp_icl.methods.ablator import Ablator, checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.attention import attention_patterns
 from interp_icl.methods.evaluation import evaluate_controls
 from interp_icl.prompts.core import Prompts
@@ -21,6 +22,7 @@ from interp_icl.results.scores import Comparison
 _HEADS_SHOWN = 6
 
 
+@analysis
 def study_heads(
     model: Any,
     prompts: Prompts,
@@ -72,5 +74,6 @@ def _specificity(setup: Ablator, curve: TopHeadsCurve) -> Comparison:
         heading="Are the top heads specific to the task?",
         explanation="Each top head alone, on the held-out queries. A head that matters as much when the "
         "labels are random is needed for the answer, but is not reading the task from the demonstrations.",
+        queries=setup.prompts.queries,
         settings=setup.settings(),
     )

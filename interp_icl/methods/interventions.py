@@ -9,34 +9,33 @@ from torch import Tensor
 
 from interp_icl.checks import one_of
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import MetricLike, metric_name
+from interp_icl.engine.metrics import Metric, MetricLike, resolved
 from interp_icl.engine.sources import Donors
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.ablator import Ablator, checked_heads, head_grid
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import uses_softmax
-from interp_icl.prompts.core import POSITIONS, Prompts, Scheme
+from interp_icl.prompts.core import POSITIONS, Prompts, Scheme, positions_name
+from interp_icl.prompts.corruption import RESHUFFLED
 from interp_icl.results.grids import Grid
 
 _UNRELATED = "the same change on prompts with random labels"
-_RESHUFFLED = "patching from another shuffle of the labels, which carries no mapping either"
 
 
-def _effects(
-    engine: Engine, prompts: Prompts, columns: Sequence[Sequence[Edit]], metric: MetricLike
-) -> Tensor:
+def _effects(engine: Engine, prompts: Prompts, columns: Sequence[Sequence[Edit]], metric: Metric) -> Tensor:
     """Each edit alone [1, layer, column, prompt]."""
     rows = engine.sweep(prompts, [[edit] for layer in zip(*columns, strict=True) for edit in layer], metric)
     return (rows[1:] - rows[0]).unflatten(0, (1, -1, len(columns)))
 
 
 def _layer_grid(
-    engine: Engine, prompts: Prompts, metric: MetricLike, about: dict[str, Any], **fields: Any
+    engine: Engine, prompts: Prompts, metric: Metric, about: dict[str, Any], **fields: Any
 ) -> Grid:
-    name = metric_name(metric, prompts)
     return Grid(
-        measures=[f"change in {name}"],
+        measures=[f"change in {metric.name}"],
         rows=[str(layer) for layer in range(len(engine.model.blocks))],
-        settings=about | {"metric": name} | engine.describe(prompts),
+        queries=prompts.queries,
+        settings=about | metric.settings() | engine.describe(prompts),
         **fields,
     )
 
@@ -48,12 +47,13 @@ def _roles(positions: str | Sequence[str]) -> list[str]:
     return roles
 
 
+@analysis
 def ablate_mlps(
     model: Any,
     prompts: Prompts,
     *,
     positions: str | Sequence[str] = ("last",),
-    method: str = "zero",
+    method: str = "mean",
     metric: MetricLike = None,
     reference: Prompts | None = None,
     scheme: Scheme | None = None,
@@ -66,7 +66,7 @@ def ablate_mlps(
         Ablator.create(engine, prompts, method, role, metric, reference, scheme, seed, "mlp_out")
         for role in roles
     ]
-    prompts, layers = setups[0].prompts, range(len(model.blocks))
+    prompts, metric, layers = setups[0].prompts, setups[0].metric, range(len(model.blocks))
     columns = [[Edit("mlp_out", i, None, own.positions, "set", own.value) for i in layers] for own in setups]
     return _layer_grid(
         engine,
@@ -83,6 +83,7 @@ def ablate_mlps(
     )
 
 
+@analysis
 def knock_out(
     model: Any,
     prompts: Prompts,
@@ -101,6 +102,7 @@ def knock_out(
         pairs: ``(the role that attends, the role that is hidden from it)``.
     """
     engine, prompts = Engine(model, **options), prompts.under(scheme)
+    metric = resolved(metric, prompts, model)
     if not pairs or any(isinstance(pair, str) or len(_roles(pair)) != 2 for pair in pairs):
         raise ValueError(f"pairs must be a list such as [('query', 'labels')], not {pairs!r}.")
     value, layers = -torch.inf if uses_softmax(model) else 0.0, range(len(model.blocks))
@@ -121,6 +123,17 @@ def knock_out(
     )
 
 
+def _patched(shuffled: Prompts) -> str:
+    right = shuffled.settings["labels_right"]
+    return f"The metric patched, minus the metric with shuffled labels, of which {right:.0%} stayed right."
+
+
+def _control_name(unmapped: Prompts) -> str:
+    right = unmapped.settings["labels_right"]
+    return f"patching from other labels that carry no mapping ({right:.0%} of them are right)"
+
+
+@analysis
 def patch_layers(
     model: Any,
     prompts: Prompts,
@@ -135,25 +148,27 @@ def patch_layers(
     engine, prompts, roles = Engine(model, **options), prompts.under(scheme), _roles(positions)
     shuffled, layers, found = prompts.shuffled(seed), range(len(model.blocks)), []
     engine.check(prompts, [])
-    for donors in (Donors(engine, prompts), Donors(engine, prompts.shuffled(seed + 1))):
+    metric, unmapped = resolved(metric, prompts, model), prompts.corrupted(RESHUFFLED, seed)
+    for donors in (Donors(engine, prompts), Donors(engine, unmapped)):
         columns = [[Edit("resid_post", i, None, role, "set", donors) for i in layers] for role in roles]
         found.append(_effects(engine, shuffled, columns, metric))
     return _layer_grid(
         engine,
         prompts,
         metric,
-        {"seed": seed},
+        {"seed": seed, "labels_right": shuffled.settings["labels_right"]},
         values=found[0],
         control=found[1],
-        control_name=_RESHUFFLED,
+        control_name=_control_name(unmapped),
         columns=roles,
         names=["layer", "positions"],
         heading="Patching intact states into prompts with shuffled labels",
-        explanation="The metric patched, minus the metric with shuffled labels. Patching the query after the "
-        "final layer restores all of the difference: that is an identity, not a finding.",
+        explanation=f"{_patched(shuffled)} Patching the query after the final layer restores all of the "
+        "difference: that is an identity, not a finding.",
     )
 
 
+@analysis
 def patch_heads(
     model: Any,
     prompts: Prompts,
@@ -167,21 +182,26 @@ def patch_heads(
     """Run the prompts with shuffled labels, and put back one head's intact output."""
     engine, prompts, heads = Engine(model, **options), prompts.under(scheme), checked_heads(model, None)
     engine.check(prompts, [])
-    setup = Ablator.create(engine, prompts.shuffled(seed), "resample", positions, metric, prompts, None, seed)
+    shuffled, unmapped = prompts.shuffled(seed), prompts.corrupted(RESHUFFLED, seed)
+    setup = Ablator.create(engine, shuffled, "resample", positions, metric, prompts, None, seed)
     values, control = (
         head_grid(model, heads, own.run([[head] for head in heads])[1])[None]
-        for own in (setup, replace(setup, value=Donors(engine, prompts.shuffled(seed + 1))))
+        for own in (setup, replace(setup, value=Donors(engine, unmapped)))
     )
     return _layer_grid(
         engine,
         prompts,
-        metric,
-        {"positions": setup.settings()["positions"], "seed": seed},
+        setup.metric,
+        {
+            "positions": positions_name(positions),
+            "seed": seed,
+            "labels_right": shuffled.settings["labels_right"],
+        },
         values=values,
         control=control,
-        control_name=_RESHUFFLED,
+        control_name=_control_name(unmapped),
         columns=[str(head) for head in range(values.shape[2])],
         names=["layer", "head"],
         heading="Patching intact heads into prompts with shuffled labels",
-        explanation="The metric patched, minus the metric with shuffled labels.",
+        explanation=_patched(shuffled),
     )

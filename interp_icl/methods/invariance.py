@@ -10,8 +10,17 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import EACH_CHANGE, EACH_OUTPUT, correctness, metric_name, rescored
+from interp_icl.engine.metrics import correctness, resolved
+from interp_icl.engine.readouts import (
+    ACCURACY,
+    EACH_CHANGE,
+    EACH_OUTPUT,
+    LARGEST_OUTPUT,
+    SQUARED_ERROR,
+    rescored,
+)
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import describe_model, weight_like
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
@@ -23,7 +32,9 @@ from interp_icl.results.scores import Comparison
 
 CHANGE = "largest output change"
 _ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4}  # of the largest output
-_AT_ONCE = 32
+_RATES = "flip rate", "accuracy", "accuracy, averaged over orders"
+_COPIES = 10  # of the outputs, while orders are compared
+MAX_ORDERS = 1000
 _CHECKED_PROMPTS, _CHECKED_SHOTS = 4, 4
 
 
@@ -44,7 +55,7 @@ def _versions(model: Any, prompts: Prompts, schemes: Sequence[Scheme] | Scheme |
 def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[dict[str, Tensor], Tensor]:
     """Each measure [prompt], and the score in each order [order, prompt]."""
     numbers, metric = prompts.targets.is_floating_point(), correctness(prompts)
-    score = partial(rescored, metric, prompts)
+    score = partial(rescored, SQUARED_ERROR if numbers else ACCURACY, prompts)
 
     def outputs_of(own: Prompts) -> Tensor:
         found = engine.score(own, [], EACH_OUTPUT)[0]
@@ -64,6 +75,7 @@ def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[
     return measures | {f"{name}, averaged over orders": score(total / len(each))}, each
 
 
+@analysis
 def order_sensitivity(
     model: Any,
     prompts: Prompts,
@@ -78,14 +90,14 @@ def order_sensitivity(
     Args:
         schemes: By default the prompts' own or a trained run's own, else causal, prefix, bag and invicl.
     """
-    engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
+    engine, orders = Engine(model, **options), whole_number("orders", orders, 2, MAX_ORDERS)
     versions, columns, ranges = _versions(model, prompts, schemes), [], []
     others = prompts.other_orders(orders - 1, seed)
     orders = len(others) + 1
     with progress_bar(len(versions) * len(prompts), engine.options.progress) as bar:
         for name, own in versions.items():
             parts = []
-            for ids in torch.arange(len(own)).split(_AT_ONCE):
+            for ids in engine.planner.holding_outputs(own, _COPIES):
                 parts.append(_orders(engine.quiet(), own[ids], others))
                 bar.update(len(ids))
             columns.append(torch.cat([torch.stack(list(measures.values())) for measures, _ in parts], 1))
@@ -95,6 +107,9 @@ def order_sensitivity(
         values=torch.stack(columns, 1),
         measures=list(parts[0][0]),
         conditions=list(versions),
+        rates=[] if prompts.targets.is_floating_point() else list(_RATES),
+        base=next(iter(versions)),
+        queries=prompts.queries,
         heading="Does the order of the demonstrations matter?",
         explanation="A flip is another most likely token anywhere in the answer. Changes are in any token's "
         "log-probability, or in the prediction. A spread is one prompt's standard deviation over orders. "
@@ -111,6 +126,7 @@ def _label_edits(prompts: Prompts, factor: float) -> list[list[Edit]]:
     ]
 
 
+@analysis
 def scheme_properties(
     model: Any,
     prompts: Prompts,
@@ -127,12 +143,11 @@ def scheme_properties(
     engine, columns, verdicts = Engine(model, **plain), [], []
     versions = _versions(model, prompts, schemes)
     for name, own in versions.items():
-        order, outputs = (
-            _orders(engine, own, own.other_orders(3, seed))[0][CHANGE],
-            engine.score(own, [], EACH_OUTPUT),
+        others, batches = own.other_orders(3, seed), engine.planner.holding_outputs(own, _COPIES)
+        order = torch.cat([_orders(engine, own[ids], others)[0][CHANGE] for ids in batches])
+        noise = _ROUNDING.get(weight_like(model).dtype, 0) * float(
+            engine.score(own, [], LARGEST_OUTPUT).max()
         )
-        size = (outputs if outputs.shape[-1] == 1 else outputs.log_softmax(-1)).abs().max()
-        noise = float(_ROUNDING.get(weight_like(model).dtype, 0) * size)
         moved = engine.score(replace(own, scored=own.predicting()), _label_edits(own, -1), EACH_CHANGE)[1:]
         itself, shots = moved.diagonal(dim1=0, dim2=2), len(moved)
         share = ((moved > 0).sum((0, 2)) - (itself > 0).sum(1)) / (shots * (shots - 1))
@@ -155,10 +170,12 @@ def scheme_properties(
         heading="Invariance, leakage and interdependence",
         explanation=f"{verdict} These properties follow from the mask and the positions, for any weights. "
         "Some leaks take three layers to appear, and a token that holds both x and y always leaks.",
+        queries=prompts.queries,
         settings={"seed": seed} | engine.describe(prompts),
     )
 
 
+@analysis
 def position_effects(
     model: Any,
     prompts: Prompts,
@@ -166,21 +183,24 @@ def position_effects(
     **options: Unpack[RunOptions],
 ) -> Lines:
     """The change in the default metric from blanking the label at each place in the prompt."""
-    engine, lines = Engine(model, **options), {}
+    engine, lines, metric = Engine(model, **options), {}, resolved(None, prompts, model)
     for name, own in _versions(model, prompts, schemes).items():
-        rows = engine.sweep(own, _label_edits(own, 0), None)
+        rows = engine.sweep(own, _label_edits(own, 0), metric)
         lines[name] = rows[1:] - rows[0]
     return Lines.of(
         lines,
         range(1, len(rows)),
-        labels=["place of the demonstration", f"change in {metric_name(None, prompts)}"],
+        labels=["place of the demonstration", f"change in {metric.name}"],
         heading="The effect of a demonstration's place",
         explanation="One label's embedding is set to zero. If demonstrations are drawn at random for each "
         "prompt, an invariant scheme gives a flat line, up to sampling noise.",
+        base=next(iter(lines)),
+        queries=prompts.queries,
         settings=engine.describe(prompts),
     )
 
 
+@analysis
 def study_invariance(
     model: Any,
     prompts: Prompts,

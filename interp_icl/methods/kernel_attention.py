@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from scipy.special import ive
 
 from interp_icl.checks import one_of, positive, whole_number
+from interp_icl.methods.arguments import analysis
+from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.results.lines import Lines
 
 MAX_KEYS = 10_000
 _QUERIES = 100
 
 
+@analysis
 def kernel_ridge_attention(
     dim: int = 2,
     *,
@@ -34,13 +37,13 @@ def kernel_ridge_attention(
     """
     one_of("keys", keys, ("sphere", "gaussian"))
     one_of("values", values, ("linear", "quadratic"))
-    dim, beta, ridge = whole_number("dim", dim, 2), positive("beta", beta), positive("ridge", ridge)
+    dim, beta, ridge = whole_number("dim", dim, 2, MAX_KEYS), positive("beta", beta), positive("ridge", ridge)
     if ridge < 1e-9:
         raise ValueError(f"ridge must be at least 1e-9 for the kernel to be invertible, not {ridge:g}.")
     counts = sorted({whole_number("Each of lengths", length, 1, MAX_KEYS) for length in lengths})
     whole_number("The number of lengths", len(counts), 1)
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
-    found = torch.empty(2, len(counts), whole_number("n", n, 1), dtype=torch.float64)
+    found = torch.empty(2, len(counts), whole_number("n", n, 1, MAX_PROMPTS), dtype=torch.float64)
     for context in range(n):
         drawn = torch.randn(1 + _QUERIES + counts[-1], dim, generator=generator, dtype=torch.float64)
         w, q, k = drawn.split([1, _QUERIES, counts[-1]])

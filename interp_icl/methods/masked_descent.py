@@ -6,6 +6,7 @@ import torch
 
 from interp_icl.checks import positive
 from interp_icl.learners.catalog import learner
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.probes import hidden_states
 from interp_icl.methods.regression import problem
 from interp_icl.models.anatomy import describe_model
@@ -20,6 +21,7 @@ def _query_is_no_key(prompts: Prompts) -> Prompts:
     return replace(prompts, mask=prompts.visible() & ~prompts.select("query")[:, None])
 
 
+@analysis
 def descent_under_masks(
     dim: int = 4, shots: int = 20, *, layers: int = 8, rate: float = 0.25, n: int = 256, seed: int = 0
 ) -> Lines:

@@ -10,11 +10,13 @@ from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners import linear
 from interp_icl.learners.catalog import learner
+from interp_icl.methods.arguments import analysis
 from interp_icl.prompts.core import split_queries
 from interp_icl.prompts.vectors import RegressionPrompts, numeric
 from interp_icl.results.scores import Comparison
 
 
+@analysis
 def p_probe(
     model: Any,
     prompts: RegressionPrompts,
@@ -64,6 +66,8 @@ def p_probe(
         values=values / divisor,
         measures=[f"error after {count} steps" for count in steps],
         conditions=list(features),
+        base=next(iter(features)),
+        queries=prompts.queries[scored],
         heading="P-probing: gradient descent on the queries' states",
         explanation=f"Error is squared, over {divisor:g}. States after the layer have seen {shots} examples "
         "that the states before it have not, so any use of them lowers the error. That alone does not show "

@@ -1,5 +1,6 @@
 """What a probe predicts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from interp_icl.learners.catalog import Learner
 from interp_icl.methods.regression import problem, tuned, tuning_examples
 from interp_icl.models.writes import output_rows
 from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.text import TextOrigin
 from interp_icl.prompts.vectors import RegressionPrompts, numeric
 
 NAMED = ("answer", "task", "weights", "preprocessed", "posterior")
@@ -51,6 +53,8 @@ def resolve(model: Any, prompts: Prompts, targets: Any, as_classes: bool | None 
     """The target for each prompt's final query. ``as_classes`` settles the form of a text answer."""
     if isinstance(targets, Learner):
         return _estimate(numeric(prompts, f"The target {targets.name!r}"), targets)
+    if isinstance(targets, Mapping):
+        return _given(_by_pair(targets, prompts), len(prompts))
     if targets is not None and not isinstance(targets, str):
         return _given(targets, len(prompts))
     name = targets or "answer"
@@ -93,6 +97,16 @@ def _answer(model: Any, prompts: Prompts, as_classes: bool | None) -> Target:
         return Target.of_labels("the answer", names)
     rows = output_rows(model, answers).cpu().split(scored.sum(1).tolist())
     return Target("the answer's unembedding", torch.stack([own.mean(0) for own in rows]), [])
+
+
+def _by_pair(targets: Mapping[Any, Any], prompts: Prompts) -> list[Any]:
+    """Prompts are drawn in a random order, so values that go with a task's rows are looked up."""
+    if not isinstance(prompts.origin, TextOrigin):
+        raise ValueError("A dict of targets is for prompts made from pairs. Give an array instead.")
+    pairs = [(item.query, item.answer) for item in prompts.origin.items]
+    if missing := [pair for pair in pairs if pair not in targets]:
+        raise ValueError(f"The dict of targets has no value for the pair {missing[0]!r}.")
+    return [targets[pair] for pair in pairs]
 
 
 def _given(targets: Any, count: int) -> Target:

@@ -8,15 +8,17 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from interp_icl import cluster
 from interp_icl.checks import whole_number
-from interp_icl.engine.metrics import widen
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.probes import Probe, fit_probes
 from interp_icl.methods.ablator import checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.probe_targets import Target, from_examples, resolve
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
@@ -73,11 +75,10 @@ def _states(
     rows = [widen(own[:, unit].cpu()) for own, unit in zip(found, units, strict=True)]
     width = max(row.shape[1] for row in rows)
     states = torch.stack([F.pad(row, (0, width - row.shape[1])) for row in rows])
-    if not states.isfinite().all():
-        raise ValueError("Some states are NaN or infinite. The model may overflow in its dtype.")
     return states.unflatten(1, (len(prompts), len(tokens))).permute(2, 0, 1, 3)
 
 
+@analysis
 def hidden_states(
     model: Any,
     prompts: Prompts,
@@ -97,6 +98,7 @@ def _checked(model: Any, heads: Iterable[Head] | None) -> list[Head] | None:
     return None if heads is None else checked_heads(model, heads)
 
 
+@analysis
 def probe_layers(
     model: Any,
     prompts: Prompts,
@@ -115,7 +117,8 @@ def probe_layers(
 
     Args:
         targets: ``answer`` (the default), ``task``, ``weights``, ``preprocessed``, ``posterior``, an
-            ``icl.learner``, or an array with a row for each prompt. Floats get ridge; the rest are classes.
+            ``icl.learner``, an array with a row for each prompt, or a dict from each of a task's pairs to its
+            value. Floats get ridge; the rest are classes.
         positions: ``last``, or the end of a demonstration's ``inputs`` or ``labels``. There, named targets
             treat that demonstration as the query.
         example: How many examples come before that token. By default as many as can.
@@ -137,6 +140,7 @@ def read_answers(engine: Engine, prompts: Prompts, seed: int) -> tuple[LayerProb
     return probes, probes.predict(states[0])
 
 
+@analysis
 def probe_examples(
     model: Any,
     prompts: Prompts,
@@ -172,6 +176,7 @@ def probe_examples(
     )
 
 
+@analysis
 def apply_probes(
     probes: LayerProbes,
     model: Any,
@@ -181,7 +186,10 @@ def apply_probes(
     scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> LayerProbes:
-    """Score fitted probes, unchanged, on all of these prompts. Give ``targets`` as when they were fitted."""
+    """Score fitted probes, unchanged, on those of the prompts whose queries they were not fitted to.
+
+    Give ``targets`` as when they were fitted.
+    """
     engine, about = Engine(model, **options), probes.settings
     if scheme is None and prompts.scheme != (fitted := about["prompts"].get("scheme", "causal")):
         raise ValueError(
@@ -197,17 +205,26 @@ def apply_probes(
         )
     values = target.values
     if probes.classes:
+        if not set(probes.classes) & set(target.classes):
+            raise ValueError(f"These probes know the classes {probes.classes}, and none of {target.classes}.")
         values = torch.tensor([[*probes.classes, name].index(name) for name in target.classes])[values]
+    repeated = _repeats_fitted(probes, view, targets)
+    unseen = torch.ones(len(values), dtype=torch.bool) if repeated is None else ~repeated
+    if unseen.sum() < 2:
+        raise ValueError(
+            f"The probes were fitted to the queries or functions of {int((~unseen).sum())} of these "
+            f"{len(unseen)} prompts, which leaves too few to score. Give prompts with other queries."
+        )
     guesses = probes.predict(_states(engine, view.prompts, [view.token], _checked(model, about["heads"]))[0])
-    order = torch.randperm(len(values), generator=torch.Generator().manual_seed(about["seed"]))
-    groups = _groups(view, targets, None)
-    errors, totals = zip(*(_errors(guesses, y, groups >= 0) for y in (values, values[order])), strict=True)
+    shuffled = _shuffled_within(values, unseen, about["seed"])
+    errors, totals = zip(*(_errors(guesses, truth, unseen) for truth in (values, shuffled)), strict=True)
     origin = {"fitted_on": about.get("fitted_on") or {key: about[key] for key in ("model", "prompts")}}
+    origin["left_out"] = None if repeated is None else int(repeated.sum())
     return replace(
         probes,
         errors=torch.stack(errors),
         totals=torch.stack(totals),
-        groups=groups,
+        groups=_groups(view, targets, None).where(unseen, -1),
         conditions=[PROBE, SHUFFLED],
         settings={key: about[key] for key in about if key != "edits"}
         | origin
@@ -215,10 +232,35 @@ def apply_probes(
     )
 
 
+def _is_identity(targets: Any) -> bool:
+    """Whether the target is which task a prompt has, so that tasks must lie on both sides of a split."""
+    return isinstance(targets, str) and targets in ("task", "posterior")
+
+
+def _fingerprints(view: _View, with_function: bool) -> Tensor:
+    """Of each prompt's query and, if it has parameters, of its function [prompt, 1 or 2]."""
+    asked = view.asked
+    columns = [asked.origin.questions(asked)]
+    if with_function and (parameters := getattr(asked, "parameters", None)):
+        flat = torch.cat([own.reshape(len(asked), -1).double() for own in parameters.values()], 1)
+        columns.append([row.tobytes() for row in flat.numpy()])
+    return torch.tensor([[xxhash.xxh3_64_intdigest(key) >> 1 for key in column] for column in columns]).T
+
+
+def _repeats_fitted(probes: LayerProbes, view: _View, targets: Any) -> Tensor | None:
+    """Which prompts the probes have met [prompt]. Probes of format 1 know only their very own prompts."""
+    if probes.fitted is not None:
+        return torch.isin(_fingerprints(view, not _is_identity(targets)), probes.fitted).any(1)
+    same = (
+        "fitted_on" not in probes.settings
+        and view.prompts.describe()["digest"] == probes.settings["prompts"]["digest"]
+    )
+    return probes.groups < 0 if same else None
+
+
 def _groups(view: _View, targets: Any, given: Any) -> Tensor:
     if given is None:
-        identity = isinstance(targets, str) and targets in ("task", "posterior")
-        return related(view.asked.queries, None if identity else view.asked.origin.task_ids())
+        return related(view.asked.queries, None if _is_identity(targets) else view.asked.origin.task_ids())
     if np.shape(given) != (len(view.prompts),):
         raise ValueError(f"groups needs one label for each of {len(view.prompts)} prompts.")
     return torch.from_numpy(np.unique(np.asarray(given), return_inverse=True)[1])
@@ -295,6 +337,9 @@ def _probe(
                     rows=["embedding", *rows],
                     conditions=[PROBE, SHUFFLED, UNTRAINED][: 1 + len(engines)],
                     classes=aim.classes,
+                    fitted=_fingerprints(view, given_groups is None and not _is_identity(targets))[
+                        ~held
+                    ].unique(),
                     settings=about | engine.describe(view.prompts),
                 )
             )
@@ -302,11 +347,17 @@ def _probe(
     return results
 
 
-def _fit(states: list[Tensor], target: Target, groups: Tensor, held: Tensor, seed: int) -> dict[str, Any]:
-    """The tensors of ``LayerProbes``. ``states`` are the model's, and those of any untrained one."""
-    shuffled, generator = target.values.clone(), torch.Generator().manual_seed(seed)
+def _shuffled_within(values: Tensor, held: Tensor, seed: int) -> Tensor:
+    """The targets shuffled among the held-out prompts, and among the others."""
+    shuffled, generator = values.clone(), torch.Generator().manual_seed(seed)
     for side in (held, ~held):
         shuffled[side] = shuffled[side][torch.randperm(int(side.sum()), generator=generator)]
+    return shuffled
+
+
+def _fit(states: list[Tensor], target: Target, groups: Tensor, held: Tensor, seed: int) -> dict[str, Any]:
+    """The tensors of ``LayerProbes``. ``states`` are the model's, and those of any untrained one."""
+    shuffled = _shuffled_within(target.values, held, seed)
     cluster.require_same(lambda: digest(target.values, groups, held, shuffled))
 
     def fit_row(truths: list[Tensor], row: Tensor) -> tuple[Probe, Tensor]:

@@ -13,8 +13,9 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.edits import Edit, editing
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods import ablation
-from interp_icl.methods.ablation import RANDOM_DRAWS, AblationOptions
+from interp_icl.methods.ablation import MAX_DRAWS, RANDOM_DRAWS, AblationOptions
 from interp_icl.methods.ablator import Ablator, by_layer, checked_heads
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.probes import probe_layers
 from interp_icl.models.loading import load_model
 from interp_icl.prompts.core import Prompts, split_queries
@@ -27,17 +28,20 @@ from interp_icl.training.loop import train
 from interp_icl.training.run import Run
 
 
+@analysis
 def head_shares(model: Any, prompts: Prompts, **options: Unpack[AblationOptions]) -> HeadShares:
     """Each head's share of its layer's summed ablation effects. The options are those of ``ablate_heads``."""
     effects = ablation.exact_effects(ablation.ablator(model, prompts, options), checked_heads(model, None))
-    return HeadShares(values=effects.values, settings=effects.settings)
+    return HeadShares(values=effects.values, queries=effects.queries, settings=effects.settings)
 
 
+@analysis
 def without_heads(model: Any, heads: Iterable[Head]) -> AbstractContextManager[None]:
     """Zero these heads in every analysis inside the block."""
     return editing(model, *(Edit("z", layer, own) for layer, own in by_layer(checked_heads(model, heads))))
 
 
+@analysis
 def keep_heads(
     model: Any,
     prompts: Prompts,
@@ -51,6 +55,7 @@ def keep_heads(
     return retention(setup, checked_heads(model, heads), checked_heads(model, None), draws)
 
 
+@analysis
 def prune_heads(
     model: Any,
     prompts: Prompts,
@@ -63,8 +68,10 @@ def prune_heads(
     """Keep the top ``keep`` heads of each of ``layers``, by default all layers but the first.
 
     Heads are ranked on half of the queries and measured on the other half. Where the first layer is not
-    among ``layers``, pruning it alone is a further control.
+    among ``layers``, pruning it alone is a further control. Pruning removes a head, so here ``method`` is
+    ``zero`` by default.
     """
+    options.setdefault("method", "zero")
     setup, everyone = ablation.ablator(model, prompts, options), checked_heads(model, None)
     last, keep = len(model.blocks) - 1, whole_number("keep", keep, 1)
     chosen = {whole_number("A layer", i, 0, last) for i in (range(1, last + 1) if layers is None else layers)}
@@ -97,7 +104,7 @@ def retention(
 ) -> Pruning:
     """``extra`` names further sets of heads to ablate."""
     generator = torch.Generator().manual_seed(setup.seed)
-    random = [random_like(kept, among, generator) for _ in range(whole_number("draws", draws, 1))]
+    random = [random_like(kept, among, generator) for _ in range(whole_number("draws", draws, 1, MAX_DRAWS))]
     removed = [[head for head in among if head not in keeping] for keeping in (kept, *random, [])]
     baseline, effects = setup.run([*removed, *(extra or {}).values()])
     rows = [baseline * 0, effects[0], effects[1 : 1 + draws].mean(0), *effects[1 + draws :]]
@@ -106,6 +113,8 @@ def retention(
         conditions=["all heads", "kept heads", "random heads", "no heads", *(extra or {})],
         kept=[list(head) for head in kept],
         removed=[list(head) for head in removed[0]],
+        random=baseline + effects[1 : 1 + draws],
+        queries=setup.prompts.queries,
         settings=setup.settings(),
     )
 
@@ -130,6 +139,7 @@ def fine_tune_pruned(
     return train(longer, out, start_from=run, resume=True, **options)
 
 
+@analysis
 def study_pruning(
     model: Any,
     prompts: Prompts,
@@ -160,7 +170,7 @@ def study_pruning(
             other if hasattr(other, "cfg") else load_model(other), fresh, seed=seed, **options
         )
     results: dict[str, Result] = {
-        "shares": head_shares(model, prompts, **options),
+        "shares": head_shares(model, prompts, method="zero", **options),
         "pruning": pruning,
         "probes": ProbeMap.of(probes, "model"),
     }

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import whole_number
-from interp_icl.engine.metrics import EACH_SQUARED_ERROR
+from interp_icl.engine.readouts import EACH_SQUARED_ERROR
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.learners.catalog import Learner, learner
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import describe_model
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Scheme
@@ -24,6 +25,7 @@ TUNING_PROMPTS = 256
 _MOST_POINTS = 11
 
 
+@analysis
 def error_curves(
     model: Any,
     prompts: RegressionPrompts,
@@ -39,7 +41,8 @@ def error_curves(
     Args:
         learners: Names, or results of ``icl.learner``. By default those that suit the task.
         tuning: Other prompts, on which each learner's setting is chosen for each ``k``. By default they
-            are drawn from a separate stream of the prompts' task. Your own arrays have no task: without
+            are drawn from a separate stream of the prompts' task, and from its pool if they are.
+            Your own arrays have no task: without
             ``tuning``, only learners with nothing to tune can be used.
         shots: The values of ``k``; by default up to eleven, evenly spaced.
     """
@@ -79,6 +82,7 @@ def error_curves(
         chosen=settings,
         best=min(practice_errors, key=practice_errors.__getitem__, default=None),
         condition=task.name if task else "the given prompts",
+        queries=prompts.queries,
         settings={"error_scale": scale} | engine.describe(prompts),
     )
 
@@ -115,7 +119,10 @@ def tuning_examples(
 ) -> Examples | None:
     task, points = prompts.origin.task, prompts.origin.shots + 1
     if tuning is None:
-        return task.sample(n, points, prompts.settings["seed"], stream="tuning") if task else None
+        seen = prompts.settings.get(
+            "seen", False
+        )  # the best setting for a pool may not be that for new tasks
+        return task.sample(n, points, prompts.settings["seed"], stream="tuning", seen=seen) if task else None
     if tuning.xs.shape[1] < points or tuning.xs.shape[2] != prompts.xs.shape[2]:
         raise ValueError(f"The tuning prompts need {points} points of {prompts.xs.shape[2]} dimensions.")
     rows = [
@@ -149,6 +156,7 @@ def training_task(model: Any, function: str | None = None) -> RegressionTask:
     )
 
 
+@analysis
 def study_regression(
     model: Any,
     task: RegressionTask | None = None,

@@ -6,8 +6,9 @@ from typing import Any, Unpack
 import torch
 
 from interp_icl.checks import whole_number
-from interp_icl.engine.metrics import EACH_LOGPROB
+from interp_icl.engine.readouts import EACH_LOGPROB
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
 from interp_icl.methods.bayes import study_bayes
 from interp_icl.methods.regression import error_curves, training_task
 from interp_icl.models.anatomy import describe_model
@@ -18,6 +19,7 @@ from interp_icl.results.report import Report
 from interp_icl.tasks.series import example_series
 
 
+@analysis
 def regression_regret(model: Any, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
     """The summed error of predicting each point from those before it, beside least squares and zero."""
     counts = range(int(prompts.shots.min()) + 1)
@@ -38,10 +40,13 @@ def regression_regret(model: Any, prompts: RegressionPrompts, **options: Unpack[
         labels=["points predicted", f"cumulative squared error / {curves.settings['error_scale']:g}"],
         heading="Cumulative error",
         explanation=" ".join(notes),
+        base="model",
+        queries=curves.queries,
         settings=curves.settings,
     )
 
 
+@analysis
 def series_regret(
     model: Any,
     series: Mapping[str, Any] | None = None,
@@ -83,6 +88,7 @@ def series_regret(
     )
 
 
+@analysis
 def study_regret(
     model: Any,
     *,

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.deep_descent import DescentTransformer
 from interp_icl.prompts.vectors import numbers
 from interp_icl.results.simulation import Simulation
 
 
+@analysis
 @torch.inference_mode(False)
 def simulate_gd(
     xs: Any,

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from interp_icl.checks import positive, whole_number
+from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import describe_model, require_bridge
 from interp_icl.results.lines import Lines
 
 
+@analysis
 @torch.no_grad()
 def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)) -> Lines:
     """The share of entries below each threshold in size. The last axis of the result is the layer."""
@@ -21,6 +23,8 @@ def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3,
         shares, normal = [], []
         for block in model.blocks:
             sizes = getattr(block.attn, name).float().abs()
+            if not sizes.isfinite().all():
+                raise ValueError(f"The model's {name} has NaN or infinite weights.")
             shares.append(torch.stack([(sizes < limit).float().mean() for limit in limits]).cpu())
             normal.append((torch.tensor(limits) / (2 * sizes.square().mean().cpu()).sqrt()).erf())
         lines |= {name: torch.stack(shares, 1), f"normal, of {name}'s size": torch.stack(normal, 1)}

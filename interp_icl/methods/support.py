@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import EACH_OUTPUT
+from interp_icl.engine.readouts import EACH_OUTPUT
 from interp_icl.engine.sweep import Engine
 from interp_icl.methods.ablation import estimate_heads
 from interp_icl.methods.attention import attention_patterns
@@ -97,7 +97,7 @@ def _uses(model: Any, prompts: Prompts, layer: int, text: bool) -> dict[str, Cal
     given, head = (model, prompts), [(layer, 0)]
     uses: dict[str, Callable[[], Any]] = {
         "probes and concept vectors": lambda: hidden_states(*given),
-        "estimates from gradients": lambda: estimate_heads(*given, heads=head, check=0),
+        "estimates from gradients": lambda: estimate_heads(*given, heads=head, check=0, method="zero"),
         "attention patterns": lambda: attention_patterns(*given, head),
         "attention knockout": lambda: knock_out(*given, [("query", "labels")]),
         "direct attribution": lambda: attribute_logits(*given),

@@ -1,6 +1,7 @@
 """Does in-context learning change a language model as fine-tuning on the same demonstrations does?"""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from interp_icl.checks import positive, whole_number
 from interp_icl.engine.adaptation import adapted
-from interp_icl.engine.metrics import ANSWER_AND_PROBABILITIES, default_metric, widen
+from interp_icl.engine.finite import NotFiniteError
 from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.readouts import ANSWER_AND_PROBABILITIES, LOGPROB, widen
 from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.methods.arguments import analysis
+from interp_icl.methods.invariance import MAX_ORDERS
 from interp_icl.models.anatomy import Place, is_live
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
@@ -32,7 +36,6 @@ MEASURES = (
     "overlap cosine",
 )
 _TUNING_PROMPTS = 16
-_AT_ONCE = 64
 _TOP = 10
 _ROUNDING = 1e-5
 _ZERO, _CONTEXT, _TUNED = "zero-shot", "in context", "fine-tuning"
@@ -49,20 +52,29 @@ class _Run:
     norms: Tensor | None
 
 
+@analysis
 def fine_tuned(model: Any, prompts: Prompts, rate: float, **options: Unpack[RunOptions]) -> Scores:
     """Each answer's log-probability with no demonstrations, after SGD on that prompt's demonstrations.
 
     The key and value matrices take one step on each demonstration's label. No weight of the model changes.
     """
     engine = Engine(model, **options)
-    values = _finite(adapted(engine, prompts, positive("rate", rate), default_metric(prompts))[0], rate)
-    return Scores(values=values, settings={"metric": "logprob", "rate": rate} | engine.describe(prompts))
+    values = _tuned(engine, prompts, positive("rate", rate), LOGPROB)[0]
+    return Scores(
+        values=values,
+        queries=prompts.queries,
+        settings={"metric": "logprob", "rate": rate} | engine.describe(prompts),
+    )
 
 
-def _finite(values: Tensor, rate: float) -> Tensor:
-    if not values.isfinite().all():
-        raise ValueError(f"Fine-tuning diverged at the rate {rate:g}. Give a lower one.")
-    return values
+def _tuned(engine: Engine, prompts: Prompts, rate: float, *what: Any) -> tuple[Tensor, Tensor]:
+    """``adapted``, refusing a run that has diverged."""
+    with suppress(NotFiniteError):
+        values, norms = adapted(engine, prompts, rate, *what)
+        if values.isfinite().all():
+            return values, norms
+    engine.score(prompts.zero_shot(), [], LOGPROB)  # if the model is at fault, this says so
+    raise ValueError(f"Fine-tuning diverged at the rate {rate:g}. Give a lower one.")
 
 
 def _run(
@@ -87,8 +99,7 @@ def _run(
     if rate is None:
         values = engine.score_and_read(prompts, ANSWER_AND_PROBABILITIES, reads)
     else:
-        values, norms = adapted(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
-        _finite(values, rate)
+        values, norms = _tuned(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
     outputs, scores = (torch.stack([found.tables[site, i] for i in layers], 1).cpu() for site in sites)
     return _Run(values[:, 0], values[:, 1:], outputs, scores, norms)
 
@@ -161,6 +172,7 @@ def _chunk(
     return [found, {name: run.right for name, run in runs.items()}, spreads]
 
 
+@analysis
 def compare_fine_tuning(
     model: Any,
     prompts: Prompts,
@@ -176,18 +188,18 @@ def compare_fine_tuning(
         rate: By default it is chosen on up to 16 prompts, and the others are reported.
         orders: How many orders of the demonstrations the order sensitivity takes.
     """
-    engine, orders = Engine(model, **options), whole_number("orders", orders, 2)
+    engine, orders = Engine(model, **options), whole_number("orders", orders, 2, MAX_ORDERS)
     if not is_live(model, ("scores", 0)):
         raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
     orders = 1 + len(prompts.other_orders(orders - 1, seed))
     if rate is None:
         tuning = prompts.halves(seed)[0][:_TUNING_PROMPTS]
-        tried = [adapted(engine.quiet(), tuning, own, default_metric(tuning))[0].mean() for own in RATES]
+        tried = [adapted(engine.quiet(), tuning, own, LOGPROB)[0].mean() for own in RATES]
         rate = RATES[int(torch.stack(tried).nan_to_num(-torch.inf).argmax())]
         prompts = prompts[~torch.isin(prompts.queries, tuning.queries)]
     rate, blank, chunks = positive("rate", rate), Engine(untrained_like(model, seed), **options).quiet(), []
     with progress_bar(len(prompts), engine.options.progress) as bar:
-        for ids in torch.arange(len(prompts)).split(_AT_ONCE):
+        for ids in engine.planner.holding_outputs(prompts, 10 + 4 * orders):
             chunks.append(_chunk(engine.quiet(), blank, prompts[ids], rate, orders, seed))
             bar.update(len(ids))
     found, right, spreads = (
@@ -195,12 +207,17 @@ def compare_fine_tuning(
         for parts in zip(*chunks, strict=True)
     )
     settings = {"rate": rate, "orders": orders, "seed": seed} | engine.describe(prompts)
-    results = _results(found, right, spreads, settings)
+    settings["labels_right"] = prompts.shuffled(seed).settings["labels_right"]
+    results = _results(found, right, spreads, prompts.queries, settings)
     return Report(f"In-context learning against fine-tuning: {model.cfg.model_name}", results, "similarity")
 
 
 def _results(
-    found: dict[str, Tensor], right: dict[str, Tensor], spreads: dict[str, Tensor], settings: dict[str, Any]
+    found: dict[str, Tensor],
+    right: dict[str, Tensor],
+    spreads: dict[str, Tensor],
+    queries: Tensor,
+    settings: dict[str, Any],
 ) -> dict[str, Result]:
     def comparison(rows: dict[str, Tensor], measures: Sequence[str], heading: str, text: str) -> Comparison:
         values = torch.stack([row.view(len(measures), -1).double() for row in rows.values()], 1)
@@ -208,6 +225,9 @@ def _results(
             values=values,
             measures=list(measures),
             conditions=list(rows),
+            rates=[measure for measure in measures if measure in ("accuracy", "Rec2FTP")],
+            base=next(iter(rows)),
+            queries=queries,
             heading=heading,
             explanation=text,
             settings=settings,
@@ -223,7 +243,8 @@ def _results(
             ["accuracy"],
             "Does either way learn the task?",
             f"Keys and values take one step of SGD on each label, at the rate {settings['rate']:g}. "
-            "Layer-causal steps are scaled to the same norms.",
+            "Layer-causal steps are scaled to the same norms. "
+            f"Of the shuffled labels, {settings['labels_right']:.0%} stayed right.",
         ),
         "similarity": comparison(
             {name: own[:-2] for name, own in found.items()},

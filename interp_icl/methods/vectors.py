@@ -12,20 +12,22 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.edits import Edit, editing
-from interp_icl.engine.metrics import LOWER_IS_BETTER
 from interp_icl.engine.soft_tokens import SoftTokens
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import has_weights, require_bridge
 from interp_icl.models.writes import top_tokens
 from interp_icl.prompts.core import Prompts
 from interp_icl.results.base import Result
+from interp_icl.results.columns import difference_note, frame_of
 from interp_icl.results.heads import head_name
-from interp_icl.results.scores import summarise
-from interp_icl.results.statistics import interval
+from interp_icl.results.scores import SHUFFLED, ZERO_SHOT
 from interp_icl.views import figures
 
-ZERO_SHOT, WITH_VECTOR, SHUFFLED = "zero-shot", "zero-shot + vector", "shuffled labels"
+WITH_VECTOR = "zero-shot + vector"
 CONTROL = "control: "
+RANDOM, WRONG_LABELS = f"{CONTROL}random ", f"{CONTROL}a vector from wrong labels"
+CONSTANT = {False: f"{CONTROL}the commonest answer", True: f"{CONTROL}the mean answer"}
+"""The name of the best single answer, by whether answers are numbers."""
 _LEAST_ACCURACY = 0.1
 
 
@@ -52,6 +54,7 @@ class ConceptVector(Result):
         heads: The ``[layer, head]`` whose outputs were summed, the best first.
         effects: Each head's indirect effect, on prompts with shuffled labels and on zero-shot prompts.
         values: The metric under each of ``conditions``. A sum or a multiple of vectors has none.
+        draws: The metric under each draw of each random control.
         fingerprint: A sample of the model's weights.
     """
 
@@ -59,6 +62,7 @@ class ConceptVector(Result):
         "vector": ("width",),
         "values": ("condition", "prompt"),
         "effects": ("ranking", "layer", "head", "prompt"),
+        "draws": ("control", "draw", "prompt"),
         "fingerprint": ("weight",),
     }
     vector: Tensor
@@ -69,6 +73,7 @@ class ConceptVector(Result):
     heads: list[list[int]] = field(default_factory=list)
     effects: Tensor | None = None
     values: Tensor | None = None
+    draws: Tensor | None = None
     conditions: list[str] = field(default_factory=list)
 
     def apply(self, model: Any, prompts: Prompts) -> AbstractContextManager[None]:
@@ -93,7 +98,17 @@ class ConceptVector(Result):
             )
 
     def _untested(self, name: str, **changes: Any) -> ConceptVector:
-        return replace(self, name=name, heads=[], effects=None, values=None, conditions=[], **changes)
+        return replace(
+            self,
+            name=name,
+            heads=[],
+            effects=None,
+            values=None,
+            draws=None,
+            queries=None,
+            conditions=[],
+            **changes,
+        )
 
     def at(self, layer: int) -> ConceptVector:
         """The same vector, for another layer."""
@@ -134,24 +149,38 @@ class ConceptVector(Result):
     def series(self) -> dict[str, Tensor]:
         return {} if self.values is None else dict(zip(self.conditions, self.values, strict=True))
 
+    def rate_series(self) -> list[str]:
+        return self.conditions if self.summary.is_rate else []
+
+    def random_draws(self) -> dict[str, Tensor]:
+        names = [name for name in self.conditions if name.startswith(RANDOM)]
+        return {} if self.draws is None else dict(zip(names, self.draws, strict=True))
+
     def _beats(self, condition: str, other: str) -> bool:
-        gain = self.series()[condition] - self.series()[other]
-        return bool(interval(-gain if self.settings["metric"] in LOWER_IS_BETTER else gain)[0] > 0)
+        _, low, high = self.difference(condition, other)
+        return high < 0 if self.settings["lower_is_better"] else low > 0
 
     def _failure(self) -> str | None:
         if self.values is None:
             return "This vector was changed after its test. Score it with apply and icl.evaluate."
         most = f"{self.settings['prompts']['shots']}-shot"
-        low = self.settings["metric"] == "accuracy" and self.series()[most].mean() < _LEAST_ACCURACY
+        low = self.summary.is_rate and self.series()[most].mean() < _LEAST_ACCURACY
         if low or not self._beats(most, ZERO_SHOT):
             return (
                 "The model does not learn this task from examples either, so there is no concept to extract. "
                 "Do not rely on this vector."
             )
         rivals = [ZERO_SHOT, *(name for name in self.conditions if name.startswith(CONTROL))]
-        if unbeaten := [name for name in rivals if not self._beats(WITH_VECTOR, name)]:
-            return f"The vector does not clearly beat {unbeaten[0]!r}. Do not rely on it."
-        return None
+        unbeaten = [name for name in rivals if not self._beats(WITH_VECTOR, name)]
+        if WRONG_LABELS not in self.conditions and not self._beats(most, SHUFFLED):
+            unbeaten.append(WRONG_LABELS)  # format 1 has no such vector, and this is the nearest evidence
+        without_mapping = [name for name in unbeaten if name in (WRONG_LABELS, *CONSTANT.values())]
+        if without_mapping and ZERO_SHOT not in unbeaten:
+            return (
+                "As far as this test shows, the vector carries only the kind of answer: it beats zero-shot, "
+                f"but not clearly {without_mapping[0].removeprefix(CONTROL)}. Do not read it as the mapping."
+            )
+        return f"The vector does not clearly beat {unbeaten[0]!r}. Do not rely on it." if unbeaten else None
 
     @property
     def works(self) -> bool:
@@ -170,8 +199,8 @@ class ConceptVector(Result):
         notes = [self._failure() or "The vector clearly beats zero-shot and every control.", place]
         if self.values is None:
             return notes
-        if not self._beats(f"{self.settings['prompts']['shots']}-shot", SHUFFLED):
-            notes.append("Shuffled labels do about as well, so it may carry only the kind of answer.")
+        if "labels_right" in self.settings:
+            notes.append(f"Of the shuffled labels, {self.settings['labels_right']:.0%} stayed right.")
         if self.heads:
             best = ", ".join(head_name((i, j)) for i, j in self.heads[:10])
             notes.append(
@@ -181,12 +210,14 @@ class ConceptVector(Result):
         held_out = (
             f"The other task is {self.settings['other tasks'][0]}. Test queries took no part in any choice."
         )
-        return [*notes, held_out, *super().notes()]
+        return [*notes, held_out, difference_note(WITH_VECTOR), *super().notes()]
 
     def to_frame(self) -> pd.DataFrame:
         if self.values is None:
             return pd.DataFrame({"layer": [self.layer], "norm": [float(self.vector.norm())]})
-        frame = summarise(self.values, self.settings["metric"])
+        draws = {self.conditions.index(name): own for name, own in self.random_draws().items()}
+        differences = self.summary.differences(self.values, self.conditions.index(WITH_VECTOR), draws)
+        frame = frame_of(self.summary.level(self.values, "mean") | differences)
         frame.insert(0, "condition", self.conditions)
         return frame.rename(columns={"mean": self.settings["metric"]})
 
@@ -194,4 +225,6 @@ class ConceptVector(Result):
         if self.values is None:
             return figures.histogram(self.vector.flatten().numpy(), None, "coordinate")
         frame = self.to_frame().rename(columns={self.settings["metric"]: "mean"})
-        return figures.whiskers(frame.assign(measure=self.settings["metric"]), same_scale=False)
+        return figures.whiskers(
+            frame.assign(measure=self.settings["metric"]), same_scale=False, base=WITH_VECTOR
+        )

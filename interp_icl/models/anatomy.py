@@ -91,6 +91,11 @@ def windows(model: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def output_count(model: Any) -> int:
+    """How many numbers the model gives at each token."""
+    return len(model.unembed.original_component.weight)
+
+
 def weight_like(model: Any) -> torch.Tensor:
     """A weight, for its device and dtype."""
     weight: torch.Tensor = next(model.original_model.parameters())

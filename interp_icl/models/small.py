@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from interp_icl.checks import check_limit, whole_number
+from interp_icl.prompts.layouts import recognised
 from interp_icl.prompts.schemes import MAX_TOKENS, named_scheme
 from interp_icl.prompts.vectors import Reader
 from interp_icl.settings import settings_class
 
 Hook = Callable[[Tensor], Tensor]
+MAX_LAYERS, MAX_WEIGHTS = 1000, 2_000_000_000
 
 
 @settings_class
@@ -55,6 +58,7 @@ class ModelConfig:
     strength: float = 0.1
 
     def __post_init__(self) -> None:
+        whole_number("layers", self.layers, 1, MAX_LAYERS)
         for name in ("heads", "head_width"):
             if isinstance(value := getattr(self, name), tuple) and len(value) != self.layers:
                 raise ValueError(f"{name} lists {len(value)} layers, and the model has {self.layers}.")
@@ -67,6 +71,14 @@ class ModelConfig:
             raise ValueError("summed is for linear and relu attention.")
         if self.classes == 1:
             raise ValueError("classes must be 0, for a numeric output, or at least 2.")
+        self.check_weights(dim=1)
+
+    def check_weights(self, dim: int) -> None:
+        """Refuse a model that no memory would hold."""
+        attention = sum(4 * count * width for count, width in self.head_shapes())
+        mlps = 2 * self.layers * self.mlp * self.width
+        weights = self.width * (attention + mlps + dim + 2 * self.outputs + self.positions)
+        check_limit("weights", weights, MAX_WEIGHTS, "Use a smaller width, mlp or dim, or fewer layers.")
 
     def _each(self, value: int | tuple[int, ...]) -> tuple[int, ...]:
         return value if isinstance(value, tuple) else (value,) * self.layers
@@ -185,6 +197,7 @@ class SmallTransformer(nn.Module):
 
     def __init__(self, config: ModelConfig, dim: int, seed: int = 0) -> None:
         super().__init__()
+        config.check_weights(dim)
         self.shape, self.reader = config, config.reader(dim)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -222,18 +235,39 @@ class SmallTransformer(nn.Module):
     ) -> Tensor:
         """Called as a Hugging Face model is, so that one engine runs both; the two flags have no effect.
 
-        ``attention_mask`` is [prompt, key] for padding under a causal mask, or [prompt, 1, query, key],
-        either boolean with True for visible or additive.
+        ``attention_mask`` is [prompt, 1, query, key], either boolean with True for visible or additive; or
+        [prompt, key] for padding. The model's own scheme gives what is left out. To run causally whatever
+        the scheme, give both a padding mask and ``position_ids``.
         """
+        mask = first_mask = visibility(attention_mask)
+        complete = attention_mask is not None and position_ids is not None
+        if not complete and past_key_values is None:
+            first_mask, mask, position_ids = self._own_scheme(inputs_embeds, attention_mask, position_ids)
         x = self.read_in(inputs_embeds)
         if self.places is not None:
-            default = torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
-            x = x + self.places(default if position_ids is None else position_ids)
-        mask = visibility(attention_mask)
+            default = torch.arange(x.shape[1], device=x.device)
+            x = x + self.places((default if position_ids is None else position_ids).expand(len(x), -1))
         for block in self.layers:
-            x = block(x, mask, past_key_values)
+            x = block(x, first_mask if block is self.layers[0] else mask, past_key_values)
         output: Tensor = self.read_out(self.ln_out(x if logits_to_keep is None else x[:, logits_to_keep]))
         return output
+
+    def _own_scheme(
+        self, inputs: Tensor, given: Tensor | None, positions: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The first layer's mask, the other layers' mask and the positions, where the caller gave none."""
+        full = given is not None and given.ndim != 2
+        like = None if full and self.places is None else recognised(self.reader, inputs)
+        length = inputs.shape[1]
+        if like is not None and positions is None:
+            positions = like.positions[:, :length].to(inputs.device)
+        if like is None or full or like.is_causal:
+            return visibility(given), visibility(given), positions
+        padding = True if given is None else given.bool()[:, None, None]
+        first, later = (
+            like.visible(layer=i)[:, None, :length, :length].to(inputs.device) & padding for i in (0, 1)
+        )
+        return first, later, positions
 
 
 def visibility(mask: Tensor | None) -> Tensor | None:

@@ -17,6 +17,8 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
+from interp_icl.prompts import corruption
+from interp_icl.prompts.choices import Choices
 from interp_icl.prompts.roles import Role, Side
 from interp_icl.prompts.schemes import named_scheme, rule_sees
 
@@ -33,6 +35,10 @@ Positions = str | Tensor
 
 class Origin(Protocol):
     """What prompts were made from. It shows them, and makes them again with a change."""
+
+    @property
+    def has_few_answers(self) -> bool:
+        """Whether the answers are a few labels out of a whole vocabulary."""
 
     def subset(self, index: list[int]) -> Origin: ...
 
@@ -56,14 +62,8 @@ class Origin(Protocol):
 
     def choices(self) -> Choices: ...
 
-
-@dataclass(frozen=True)
-class Choices:
-    """The given answers, for the metrics that compare among them."""
-
-    correct: Tensor  # [prompt]: which choice is right
-    tokens: Tensor | None  # [prompt, choice], if every choice is one token
-    prompts: Sequence[Prompts]  # otherwise: the prompts with each choice as their answer
+    def questions(self, prompts: Prompts) -> list[bytes]:
+        """What each prompt asks, in a form that is equal between sets of prompts."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -204,12 +204,15 @@ class Prompts:
         return replace(self, mask=None, positions=torch.arange(self.roles.shape[1]).expand_as(self.roles))
 
     def shuffled(self, seed: int = 0) -> Prompts:
-        """The same prompts with each demonstration's label moved to another demonstration."""
-        return self._control("shuffled labels", seed)
+        """The same prompts with every label wrong: moved from another demonstration or, failing that, drawn.
+
+        In a task of two labels that flips them all. ``settings["labels_right"]`` is the share that stayed.
+        """
+        return self.corrupted(corruption.SHUFFLED, seed)
 
     def random_labels(self, seed: int = 0) -> Prompts:
         """The same prompts with labels that have nothing to do with the task."""
-        return self._control("random labels", seed)
+        return self.corrupted(corruption.RANDOM, seed)
 
     def reordered(self, order: Sequence[int]) -> Prompts:
         """The same prompts with their demonstrations in this order."""
@@ -246,12 +249,16 @@ class Prompts:
         example = whole_number("example", example, 0, int(self.shots.min()) - 1)
         return self._derived(self.origin.cut(example, True))
 
-    def _control(self, kind: str, seed: int) -> Prompts:
+    def corrupted(self, kind: str, seed: int) -> Prompts:
+        """The control of one of the kinds in ``prompts.corruption``."""
         return self._derived(self.origin.control(kind, whole_number("seed", seed, 0)), control=kind)
 
     def _derived(self, rebuilt: Prompts, **about: Any) -> Prompts:
         changed = self.arrange(rebuilt)
-        return replace(changed, settings=self.settings | changed.settings | about)
+        settings = self.settings | changed.settings | about
+        if not changed.shots.any():
+            settings.pop("labels_right", None)
+        return replace(changed, settings=settings)
 
     def token_at(self, positions: str, example: int | None = None) -> Tensor:
         """One token of each prompt, as a mask: ``last``, or the end of an example's input or label."""
@@ -310,6 +317,17 @@ class Prompts:
 
 Scheme = str | Callable[[Prompts], Prompts]
 """A scheme's name, or a function from prompts to prompts that sets the mask and the positions."""
+
+
+def require_prompts(name: str, given: Any) -> None:
+    """Refuse anything else, and say how to get prompts from a task."""
+    if not isinstance(given, Prompts):
+        advice = (
+            "Draw them with task.prompts(model)."
+            if hasattr(given, "prompts")
+            else ("Make them with a task's prompts(model), icl.text_prompts or icl.free_text_prompts.")
+        )
+        raise ValueError(f"{name} must be Prompts, not a {type(given).__name__}. {advice}")
 
 
 def split_queries(prompts: Prompts, seed: int) -> tuple[Tensor, Tensor]:

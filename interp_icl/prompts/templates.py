@@ -94,8 +94,34 @@ class Format:
         return preamble, [*frames, [before, parts[-1], ""]]
 
 
+def attached(skeleton: Sequence[Piece], lead: str) -> list[Piece]:
+    """Make the end of the text before each label and answer, if it is ``lead``, the start of that piece."""
+    pieces = list(skeleton)
+    for index, piece in enumerate(skeleton):
+        before = pieces[index - 1]
+        if piece.role in (Role.LABEL, Role.ANSWER) and lead and before.text.endswith(lead):
+            pieces[index - 1] = before._replace(text=before.text.removesuffix(lead))
+            pieces[index] = piece._replace(text=lead + piece.text)
+    return pieces
+
+
+def answer_lead(tokenizer: Any, between: str, answers: Sequence[str]) -> str:
+    """The end of the text ``between`` query and answer that is scored with every answer.
+
+    That is a final space, and whatever more the tokenizer merges into any of the answers. All answers then
+    start at the same place, so that their probabilities can be compared.
+    """
+    query = "x"
+    texts = [query + between + answer for answer in answers]
+    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    token_ends = [{0, *(end for _, end in offsets)} for offsets in encoded["offset_mapping"]]
+    latest = len(query + between.removesuffix(" "))
+    start = max(end for end in set.intersection(*token_ends) if end <= latest)
+    return between[max(0, start - len(query)) :]
+
+
 def fill(skeleton: Sequence[Piece], cells: Sequence[str]) -> list[Piece]:
     """Put the inputs, labels, query and answer, in that order of appearance, into a skeleton."""
     slots = (Role.INPUT, Role.LABEL, Role.QUERY_INPUT, Role.ANSWER)
     remaining = iter(cells)
-    return [Piece(next(remaining), p.role, p.demo) if p.role in slots else p for p in skeleton]
+    return [Piece(p.text + next(remaining), p.role, p.demo) if p.role in slots else p for p in skeleton]

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import random
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import permutations
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.core import MAX_PROMPTS, Choices, Origin, Prompts
-from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, fill
+from interp_icl.prompts import corruption
+from interp_icl.prompts.choices import MAX_CHOICES, Choices, are_few
+from interp_icl.prompts.core import MAX_PROMPTS, Origin, Prompts, require_prompts
+from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, answer_lead, attached, fill
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack, tokenize, tokenizer_of
 
 Pair = tuple[str, str]
-MAX_CHOICES = 64
+_LEADS_TRIED = 1024
 
 
 class Item(NamedTuple):
@@ -31,6 +34,11 @@ class Item(NamedTuple):
         return [*(cell for pair in self.demonstrations for cell in pair), self.query, self.answer]
 
 
+def comparable(text: str) -> str:
+    """Equal for texts that differ only in letter case, in surrounding space or in how accents are stored."""
+    return unicodedata.normalize("NFC", text).strip().casefold()
+
+
 def as_pair(pair: Any, where: str) -> Pair:
     """Check that something is an input and an output, both non-empty text."""
     cells = () if isinstance(pair, str | dict) or not hasattr(pair, "__len__") else tuple(pair)
@@ -41,27 +49,45 @@ def as_pair(pair: Any, where: str) -> Pair:
 
 @dataclass(frozen=True)
 class TextOrigin(TokenOrigin):
-    """The pairs and the format behind text prompts."""
+    """The pairs and the format behind text prompts.
+
+    Attributes:
+        answers: The distinct answers of each task.
+        lead: The end of the template before ``{y}`` that belongs to every label and answer.
+        tasks: Each prompt's task, if there are several.
+    """
 
     items: Sequence[Item]
     format: Format
     n_ctx: int
-    answers: tuple[str, ...]
+    answers: tuple[tuple[str, ...], ...]
+    are_labels: bool
+    lead: str
     tasks: torch.Tensor | None = None
     anywhere: bool = False  # tokenize the first demonstration as if another came before it
 
+    @property
+    def has_few_answers(self) -> bool:
+        return self.are_labels
+
+    def _task_of_each(self) -> list[int]:
+        return [0] * len(self.items) if self.tasks is None else self.tasks.tolist()
+
     def build(self) -> Prompts:
         self._refuse_control_tokens()
-        counts, lead = {len(item.demonstrations) for item in self.items}, ["x", "y"] * self.anywhere
-        skeletons = {shots: self.format.skeleton(self.tokenizer, shots + self.anywhere) for shots in counts}
-        layouts = [fill(skeletons[len(item.demonstrations)], lead + item.cells()) for item in self.items]
+        counts, stand_in = {len(item.demonstrations) for item in self.items}, ["x", "y"] * self.anywhere
+        skeletons = {
+            shots: attached(self.format.skeleton(self.tokenizer, shots + self.anywhere), self.lead)
+            for shots in counts
+        }
+        layouts = [fill(skeletons[len(item.demonstrations)], stand_in + item.cells()) for item in self.items]
         sequences = tokenize(self.tokenizer, layouts, self.format.bos and not self.format.chat)
         if self.anywhere:
             kept = [Tokens(*(array[own.demos != 0] for array in own)) for own in sequences]
             sequences = [own._replace(demos=own.demos - (own.demos > 0)) for own in kept]
         shared = len({item.demonstrations for item in self.items}) == 1 and len(self.items) > 1
         settings = asdict(self.format) | {"shared": shared and counts != {0}}
-        return stack(sequences, [item.query for item in self.items], self, self.n_ctx, settings)
+        return stack(sequences, [comparable(item.query) for item in self.items], self, self.n_ctx, settings)
 
     def _refuse_control_tokens(self) -> None:
         """A cell such as ``<|endoftext|>`` would reach the model as a signal and not as text."""
@@ -75,15 +101,26 @@ class TextOrigin(TokenOrigin):
         return replace(self, items=[self.items[i] for i in index], tasks=tasks)
 
     def control(self, kind: str, seed: int) -> Prompts:
-        words = _ordinary_words(self.tokenizer, set(self.answers)) if kind == "random labels" else []
-        items = []
-        for item in self.items:
+        words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*self.answers)))
+        items, stayed = [], []
+        for item, task in zip(self.items, self._task_of_each(), strict=True):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
             rng = random.Random(repr((seed, item.demonstrations)))
-            inputs, labels = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
-            labels = rng.choices(words, k=len(labels)) if words else _deranged(labels, rng)
+            inputs, right = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
+            if kind == corruption.RANDOM:
+                labels = rng.choices(words(), k=len(right))
+            else:
+                telling = () if self.are_labels else (item.answer,)  # showing it would give it away
+                wrong = corruption.corrupted(
+                    kind, right, rng, corruption.drawing(self.answers[task], rng, telling)
+                )
+                labels = [label or rng.choice(words()) for label in wrong]
+            stayed += [new == old for new, old in zip(labels, right, strict=True)]
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
-        return replace(self, items=items).build()
+        prompts = replace(self, items=items).build()
+        return replace(
+            prompts, settings=prompts.settings | {"labels_right": sum(stayed) / max(1, len(stayed))}
+        )
 
     def cut(self, shots: int, ask_next: bool) -> Prompts:
         items = []
@@ -122,37 +159,37 @@ class TextOrigin(TokenOrigin):
     def task_ids(self) -> torch.Tensor | None:
         return self.tasks
 
+    def questions(self, prompts: Prompts) -> list[bytes]:
+        return [comparable(item.query).encode() for item in self.items]
+
     def choices(self) -> Choices:
-        if not 2 <= len(self.answers) <= MAX_CHOICES:
+        return self._choices
+
+    @cached_property
+    def _choices(self) -> Choices:
+        answers = list(dict.fromkeys(answer for own in self.answers for answer in own))
+        if len(answers) > MAX_CHOICES or min(map(len, self.answers)) < 2:
             raise ValueError(
                 f"This metric compares between 2 and {MAX_CHOICES} given answers, and the prompts have "
-                f"{len(self.answers)}. Pass choices= when making them, or use logprob or accuracy."
+                f"{len(answers)}. Pass choices= when making them, or use logprob or accuracy."
             )
-        correct = torch.tensor([self.answers.index(item.answer) for item in self.items])
-        versions = [
-            replace(self, items=[item._replace(answer=answer) for item in self.items]).build()
-            for answer in self.answers
-        ]
-        first = versions[0]
-        if all(torch.equal(v.inputs, first.inputs) and v.scored.sum() == len(v) for v in versions):
-            return Choices(correct, torch.stack([v.targets[v.scored] for v in versions], 1), [])
-        spelt = {a: v.targets[0][v.scored[0]].tolist() for a, v in zip(self.answers, versions, strict=True)}
-        for short, long in permutations(spelt, 2):
-            if spelt[long][: len(spelt[short])] == spelt[short]:
-                raise ValueError(
-                    f"The tokens of the choice {short!r} begin those of {long!r}, which could then never be "
-                    "the more probable. End each answer with a mark such as '.', or use logprob or accuracy."
-                )
-        return Choices(correct, None, versions)
+        if absent := [item.answer for item in self.items if item.answer not in answers]:
+            raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
+        each = replace(self, items=[Item((), self.items[0].query, answer) for answer in answers]).build()
+        spelt = [targets[scored].tolist() for targets, scored in zip(each.targets, each.scored, strict=True)]
+        if twins := [answer for answer, own in zip(answers, spelt, strict=True) if spelt.count(own) > 1]:
+            raise ValueError(f"The choices {twins[0]!r} and {twins[1]!r} have the same tokens in this model.")
 
+        @cache
+        def versions() -> list[Prompts]:
+            asked = ([item._replace(answer=answer) for item in self.items] for answer in answers)
+            return [replace(self, items=items).build() for items in asked]
 
-def _deranged(labels: list[str], rng: random.Random) -> list[str]:
-    if len(labels) < 2:
-        raise ValueError(f"Shuffling labels takes at least 2 demonstrations, and a prompt has {len(labels)}.")
-    order = list(range(len(labels)))
-    while any(source == place for place, source in enumerate(order)):
-        rng.shuffle(order)
-    return [labels[source] for source in order]
+        # With nothing between them, an answer's tokens may depend on its query.
+        one_token = max(map(len, spelt)) == 1 and (self.format.chat or "{x}{y}" not in self.format.template)
+        correct = torch.tensor([answers.index(item.answer) for item in self.items])
+        offered = torch.tensor([[answer in own for answer in answers] for own in self.answers])
+        return Choices(spelt, correct, offered[self._task_of_each()], None if one_token else versions)
 
 
 def _ordinary_words(tokenizer: Any, answers: set[str]) -> list[str]:
@@ -179,8 +216,8 @@ def text_prompts(
 ) -> Prompts:
     """Prompts from ``(demonstrations, query, answer)`` triples.
 
-    The tokens are those of the whole string with the answer in place, so whitespace before ``{y}``
-    belongs to the answer where the tokenizer merges it.
+    The tokens are those of the whole string with the answer in place. A space before ``{y}`` belongs to
+    the answer, whether or not the tokenizer merges the two.
 
     Args:
         template: The text of one pair, with ``{x}`` and ``{y}``.
@@ -198,18 +235,35 @@ def text_prompts(
             raise ValueError(f"Prompt {index} must be (demonstrations, query, answer).")
         demonstrations = tuple(as_pair(pair, f"Each demonstration of prompt {index}") for pair in item[0])
         checked.append(Item(demonstrations, *as_pair(item[1:], f"The query and answer of prompt {index}")))
-    if choices is None:
-        choices = [answer for item in checked for answer in item.cells()[1::2]]
-    answers = dict.fromkeys(choices)
-    if absent := [item.answer for item in checked if item.answer not in answers]:
+    pairs = [pair for item in checked for pair in (*item.demonstrations, (item.query, item.answer))]
+    return from_items(model, checked, layout, pairs, choices)
+
+
+def from_items(
+    model: Any, items: Sequence[Item], layout: Format, pairs: Sequence[Pair], choices: Sequence[str] | None
+) -> Prompts:
+    """``pairs`` are all that is known of the task. Without ``choices``, their outputs are its answers."""
+    if isinstance(choices, str):
+        raise ValueError(f"choices must be a list of answers, not {choices!r}.")
+    answers = dict.fromkeys((output for _, output in pairs) if choices is None else choices)
+    if absent := [item.answer for item in items if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
-    prompts = TextOrigin(tokenizer_of(model), checked, layout, model.cfg.n_ctx, tuple(answers)).build()
+    are_labels = are_few(len(answers), len({text for text, _ in pairs}) if choices is None else None)
+    tokenizer = tokenizer_of(model)
+    between = layout.skeleton(tokenizer, 0)[-2].text
+    tried = dict.fromkeys([*list(answers)[:_LEADS_TRIED], *(item.answer for item in items)])
+    lead = answer_lead(tokenizer, between, list(tried))
+    prompts = TextOrigin(
+        tokenizer, items, layout, model.cfg.n_ctx, (tuple(answers),), are_labels, lead
+    ).build()
     tuned = getattr(model.cfg, "training_run", {}).get("scheme", "causal")
     return prompts if tuned == "causal" else prompts.under(tuned)
 
 
 def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
     """Text prompts of several tasks as one set, in order. Each part is a task, numbered from 0."""
+    for part in parts:
+        require_prompts("Each part", part)
     origins = [part.origin for part in parts if isinstance(part.origin, TextOrigin)]
     if len(parts) < 2 or len(origins) < len(parts) or len({part.schemes for part in parts}) > 1:
         raise ValueError("mixed_prompts takes two or more sets of prompts made from pairs, under one scheme.")
@@ -218,7 +272,10 @@ def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
     items = [item for origin in origins for item in origin.items]
     tasks = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
-    answers = tuple(dict.fromkeys(answer for origin in origins for answer in origin.answers))
-    mixed = parts[0].arrange(replace(origins[0], items=items, answers=answers, tasks=tasks).build())
+    answers = tuple(tuple(dict.fromkeys(a for own in origin.answers for a in own)) for origin in origins)
+    are_labels = all(origin.are_labels for origin in origins) and len(set().union(*answers)) <= MAX_CHOICES
+    lead = max((origin.lead for origin in origins), key=len)
+    joined = replace(origins[0], items=items, answers=answers, are_labels=are_labels, lead=lead, tasks=tasks)
+    mixed = parts[0].arrange(joined.build())
     name = " + ".join(part.settings.get("task", "pairs") for part in parts)
     return replace(mixed, settings={"task": name} | mixed.settings)

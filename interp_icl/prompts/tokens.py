@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from interp_icl.checks import whole_number
+from interp_icl.prompts.choices import Choices
 from interp_icl.prompts.core import (
     MAX_PROMPTS,
-    Choices,
     Origin,
     Prompts,
     Role,
@@ -21,7 +21,7 @@ from interp_icl.prompts.core import (
     equality_ids,
 )
 from interp_icl.prompts.schemes import causal
-from interp_icl.prompts.templates import Piece
+from interp_icl.prompts.templates import Piece, attached
 
 # A token that spans several pieces takes the role that comes latest here.
 _PRIORITY = np.zeros(len(Role), dtype=np.int64)
@@ -125,6 +125,10 @@ class TokenOrigin:
 
     tokenizer: Any
 
+    @property
+    def has_few_answers(self) -> bool:
+        return False
+
     def subset(self, index: list[int]) -> Origin:
         return self
 
@@ -149,10 +153,7 @@ class TokenOrigin:
         return self._names(prompts.targets[index][prompts.scored[index]])
 
     def control(self, kind: str, seed: int) -> Prompts:
-        raise ValueError(
-            f"Prompts without demonstrations have no {kind} version. "
-            "For mean or resample ablation, pass reference= prompts of your own."
-        )
+        raise ValueError(f"Prompts without demonstrations have no {kind} version.")
 
     def cut(self, shots: int, ask_next: bool) -> Prompts:
         return self.control("shorter" if shots else "zero-shot", 0)
@@ -176,6 +177,11 @@ class TokenOrigin:
     def choices(self) -> Choices:
         raise ValueError("This metric compares given answers, which only prompts made from pairs have.")
 
+    def questions(self, prompts: Prompts) -> list[bytes]:
+        return [
+            tokens[real].numpy().tobytes() for tokens, real in zip(prompts.inputs, prompts.real, strict=True)
+        ]
+
 
 def _marked(model: Any, sequences: list[Tokens]) -> Prompts:
     for tokens in sequences:
@@ -189,15 +195,15 @@ def _marked(model: Any, sequences: list[Tokens]) -> Prompts:
 def free_text_prompts(model: Any, texts: Sequence[Sequence[str]], *, bos: bool = True) -> Prompts:
     """Prompts from free text. Each is a list that alternates between context and a target to score.
 
-    For example ``["1 2", " 3", " 4 5", " 6"]`` scores `` 3`` and `` 6``.
+    For example ``["1 2", " 3", " 4 5", " 6"]`` scores `` 3`` and `` 6``. A space that ends a context is
+    scored with its target.
     """
     whole_number("The number of prompts", len(texts), 1, MAX_PROMPTS)
     for index, parts in enumerate(texts):
         if isinstance(parts, str) or len(parts) < 2 or not all(isinstance(p, str) and p for p in parts[1::2]):
             raise ValueError(f"Prompt {index} must be a list of strings: context, target, context, ...")
-    layouts = [
-        [Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts
-    ]
+    pieces = [[Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts]
+    layouts = [attached(own, " ") for own in pieces]
     return _marked(model, tokenize(tokenizer_of(model), layouts, bos))
 
 

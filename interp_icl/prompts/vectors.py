@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl.checks import whole_number
+from interp_icl.prompts import corruption
+from interp_icl.prompts.choices import Choices
 from interp_icl.prompts.core import (
     HAND_SET,
     MAX_PROMPTS,
-    Choices,
     Origin,
     Positions,
     Prompts,
@@ -176,6 +177,11 @@ class VectorOrigin:
     shots: int
     task: Any = None
 
+    @property
+    def has_few_answers(self) -> bool:
+        """A categorical model has no outputs but its labels."""
+        return False
+
     def build(self, also_scored: Sequence[int] = ()) -> RegressionPrompts:
         """``also_scored`` lists examples whose x is scored as well as the queries."""
         examples, step, shots = self.examples, self.reader.tokens_per_example, self.shots
@@ -221,19 +227,15 @@ class VectorOrigin:
         return [f"{target:.4g}" for target in prompts.targets[index][prompts.scored[index]].tolist()]
 
     def control(self, kind: str, seed: int) -> Prompts:
-        generator, ys = torch.Generator().manual_seed(seed), self.examples.ys.clone()
-        shown = ys[:, : self.shots]
-        if kind == "shuffled labels":
-            whole_number("The number of examples to shuffle", self.shots, 2)
-            order = torch.rand(shown.shape, generator=generator).argsort(1)
-            shown.scatter_(1, order, shown.gather(1, order.roll(1, 1)))  # one cycle, so none stays put
-        else:  # labels of other prompts: of the right size, and unrelated to these inputs
-            whole_number("The number of prompts to exchange labels between", len(ys), 2)
-            other = torch.arange(len(ys))[:, None] + torch.randint(
-                1, len(ys), shown.shape, generator=generator
-            )
-            shown.copy_(shown.gather(0, other % len(ys)))
-        return replace(self, examples=replace(self.examples, ys=ys)).build()
+        ys = self.examples.ys.clone()
+        right = self.examples.ys[:, : self.shots]
+        if self.reader.classes:
+            ys[:, : self.shots] = corruption.corrupted_classes(kind, right, self.reader.classes, seed)
+        else:
+            ys[:, : self.shots] = corruption.corrupted_numbers(kind, right, seed)
+        stayed = int((ys[:, : self.shots] == right).sum()) / max(1, right.numel())
+        prompts = replace(self, examples=replace(self.examples, ys=ys)).build()
+        return replace(prompts, settings=prompts.settings | {"labels_right": stayed})
 
     def cut(self, shots: int, ask_next: bool) -> Prompts:
         asked = [shots] if ask_next else range(self.shots, self.examples.ys.shape[1])
@@ -260,11 +262,13 @@ class VectorOrigin:
     def choices(self) -> Choices:
         if self.examples.ys.shape[1] != self.shots + 1:
             raise ValueError("This metric takes one query for each prompt.")
-        return Choices(
-            self.examples.noiseless[:, -1],
-            torch.arange(self.reader.classes).expand(len(self.examples.ys), -1),
-            [],
-        )
+        classes, correct = self.reader.classes, self.examples.noiseless[:, -1]
+        offered = torch.ones(len(correct), classes, dtype=torch.bool)
+        return Choices([[label] for label in range(classes)], correct, offered)
+
+    def questions(self, prompts: Prompts) -> list[bytes]:
+        asked = torch.column_stack([self.examples.xs[:, -1].float(), self.examples.noiseless[:, -1].float()])
+        return [row.tobytes() for row in asked.numpy()]
 
 
 def numeric(prompts: Prompts, job: str, one_query: bool = False) -> RegressionPrompts:

@@ -6,10 +6,10 @@ from typing import ClassVar
 import pandas as pd
 from torch import Tensor
 
-from interp_icl.results import statistics
 from interp_icl.results.base import Result
+from interp_icl.results.columns import frame_of
 from interp_icl.results.heads import head_name, sign_notes
-from interp_icl.results.statistics import frame_of, with_interval
+from interp_icl.results.significance import significance, smallest_effect
 from interp_icl.views import figures, maps
 
 
@@ -30,6 +30,11 @@ class Circuit(Result):
     heads: list[list[int]]
     edges: list[list[int]]
 
+    @property
+    def smallest_effect(self) -> float:
+        """The size that an effect must clearly pass to be ``significant``."""
+        return smallest_effect(self.settings, self.values)
+
     def title(self) -> str:
         return f"Paths between heads: {self.settings['method']} ablation of the sender"
 
@@ -37,8 +42,9 @@ class Circuit(Result):
         return [
             *sign_notes(self.settings),
             "A path runs through the residual stream and MLPs, and through no third head. The control starts "
-            "from a random other head of the sender's layer, if there is one. Solid edges pass "
-            "false-discovery control. Effects need not add up.",
+            "from one random other head of the sender's layer, if there is one, and 'excess' is the effect "
+            "minus that one head's. Solid edges are significant: clearly larger in size than "
+            f"{self.smallest_effect:.2g}, under false-discovery control. Effects need not add up.",
             *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
             *super().notes(),
         ]
@@ -46,15 +52,17 @@ class Circuit(Result):
     def to_frame(self) -> pd.DataFrame:
         """A row for each path, the largest effect first."""
         names = [*(head_name((layer, head)) for layer, head in self.heads), "output"]
-        q = statistics.q_values(statistics.p_values(self.values))
-        columns = with_interval(self.values, "effect") | with_interval(self.control, "control", "control_")
-        frame = frame_of(columns | {"q": q, "significant": q <= statistics.FALSE_DISCOVERY_RATE})
+        columns = self.summary.change(self.values, "effect")
+        columns |= self.summary.change(self.control, "control", "control_")
+        columns |= self.summary.change(self.values - self.control, "excess", "excess_")
+        tests = significance(self.values, self.queries, self.smallest_effect)
+        frame = frame_of(columns | {"q": tests["q"], "significant": tests["significant"]})
         for side, name in enumerate(("sender", "receiver")):
             frame.insert(side, name, [names[edge[side]] for edge in self.edges])
         return frame.sort_values("effect", key=abs, ascending=False, kind="stable")
 
     def shown(self) -> pd.DataFrame:
-        return self.to_frame().head(10)
+        return self.to_frame().drop(columns=["control_low", "control_high"]).head(10)
 
     def plot(self) -> figures.Picture:
         frame = self.to_frame().sort_index()

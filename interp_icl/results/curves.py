@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
+from interp_icl.results.columns import difference_note
 from interp_icl.results.statistics import interval
 from interp_icl.views import figures
 
@@ -22,7 +23,7 @@ class ErrorCurves(Result):
         values: Squared error against the noiseless target, divided by ``settings["error_scale"]``.
         shots: The number of examples seen.
         chosen: Each learner's setting at each number of examples.
-        best: The classical learner that did best on the tuning tasks, at the most examples.
+        best: The classical learner that did best on the tuning prompts, at the most examples.
     """
 
     axes: ClassVar = {"values": ("learner", "shots", "prompt"), "shots": ("shots",)}
@@ -42,17 +43,17 @@ class ErrorCurves(Result):
         ]
         if self.best is not None:
             gap = self.values[0, -1] - self.values[self.learners.index(self.best), -1]
-            low, high = interval(gap)
+            low, high = interval(gap, self.queries)
             notes.append(
-                f"Learners were tuned on separate tasks, where {self.best} did best at {int(self.shots[-1])} "
-                f"examples. The model's error minus its error is {gap.mean():.3g} [{low:.3g}, {high:.3g}]."
+                f"Learners were tuned on separate prompts, where {self.best} did best at "
+                f"{int(self.shots[-1])} examples. The model's error minus its error is "
+                f"{gap.mean():.3g} [{low:.3g}, {high:.3g}]."
             )
-        return [*notes, *super().notes()]
+        return [*notes, difference_note(self.learners[0]), *super().notes()]
 
     def to_frame(self) -> pd.DataFrame:
-        low, high = interval(self.values)
         rows = pd.MultiIndex.from_product([self.learners, self.shots.tolist()], names=["learner", "shots"])
-        columns = {"error": self.values.double().mean(-1), "low": low, "high": high}
+        columns = self.summary.level(self.values, "error") | self.summary.differences(self.values, 0)
         frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()}, rows)
         settings = [
             ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
@@ -92,7 +93,8 @@ class ErrorCurves(Result):
 class TrainingCurve(Result):
     """The validation error, with its interval, at each logged step of a run."""
 
-    axes: ClassVar = dict.fromkeys(("step", "seconds", "error", "low", "high"), ("step",))
+    columns: ClassVar = "step", "seconds", "error", "low", "high"
+    axes: ClassVar = dict.fromkeys(columns, ("step",))
     step: Tensor
     seconds: Tensor
     error: Tensor
@@ -111,7 +113,7 @@ class TrainingCurve(Result):
         ]
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({name: getattr(self, name).numpy() for name in self.axes})
+        return pd.DataFrame({name: getattr(self, name).numpy() for name in self.columns})
 
     def shown(self) -> pd.DataFrame:
         return self.to_frame().iloc[torch.linspace(0, len(self.step) - 1, 6).round().long().unique().tolist()]

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
+from interp_icl.results.columns import frame_of
 from interp_icl.results.heads import head_name
-from interp_icl.results.statistics import frame_of, with_interval
 from interp_icl.views import figures
 
 
 def relative(difference: Tensor, reference: Tensor) -> Tensor:
     """One norm over another, along the last axis. Zero over zero is zero."""
-    return (difference.double().norm(dim=-1) / reference.double().norm(dim=-1)).nan_to_num(0, torch.inf)
+    size = difference.double().norm(dim=-1)
+    return (size / reference.double().norm(dim=-1)).where(size != 0, 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -81,7 +82,7 @@ class DualModel(Result):
         measures, layers = self._measures(), sorted({layer for layer, _ in self.heads})
         columns = {"error": measures.pop("error").mean(1)}
         for name, values in measures.items():
-            columns |= with_interval(values, name, f"{name}_")
+            columns |= self.summary.level(values, name, f"{name}_")
         frame = frame_of(columns)
         if len(layers) > 1 or self.settings["through_mlp"]:
             frame.insert(0, "layer", layers)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import with_interval
 from interp_icl.views import figures, maps
 
 
@@ -40,9 +39,14 @@ class Grid(Result):
         return self.values.mean(-1)
 
     def top(self, k: int = 10, measure: str | None = None) -> list[tuple[int, int]]:
-        """The (row, column) of the ``k`` cells that are largest in size, by default in the first measure."""
+        """The (row, column) of the ``k`` cells that are largest in size, by default in the first measure.
+
+        In a grid of layers by heads they are (layer, head), so a column for the MLP takes no part.
+        """
         one_of("measure", measure or self.measures[0], self.measures)
         size = self.mean[self.measures.index(measure) if measure else 0].abs()
+        if self.names[1] == "head":
+            size[:, [not column.isdecimal() for column in self.columns]] = torch.nan
         order = size[~size.isnan()].argsort(descending=True, stable=True)[: whole_number("k", k, 0)]
         return [(row, column) for row, column in (~size.isnan()).nonzero()[order].tolist()]
 
@@ -63,8 +67,8 @@ class Grid(Result):
             [self.measures, self.rows, self.columns], names=["measure", *self.names]
         )
         values, control = self.values.flatten(0, 2), self.control.flatten(0, 2)
-        columns = with_interval(values, "mean") | {"control": control.double().mean(-1)}
-        columns |= with_interval(values - control, "excess", "excess_")
+        columns = self.summary.change(values, "mean") | {"control": control.double().mean(-1)}
+        columns |= self.summary.change(values - control, "excess", "excess_")
         frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, cells)
         return frame.dropna(subset="mean").reset_index()
 

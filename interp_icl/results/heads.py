@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import whole_number
-from interp_icl.results import statistics
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import FALSE_DISCOVERY_RATE, frame_of, with_interval
+from interp_icl.results.columns import frame_of
+from interp_icl.results.significance import (
+    FALSE_DISCOVERY_RATE,
+    queries_to_pass,
+    significance,
+    smallest_effect,
+)
+from interp_icl.results.statistics import excess_bounds, one_draw_reach
 from interp_icl.views import figures
 
 Head = tuple[int, int]
+OWN_REFERENCE = "their own reference"
 
 
 def _ablation(settings: dict[str, Any]) -> str:
@@ -29,9 +36,17 @@ def sign_notes(settings: dict[str, Any]) -> list[str]:
         f"An effect is {settings['metric']} ablated minus intact: {sign} means that the heads were helping."
     ]
     if reference := settings.get("reference"):
-        kind = f"prompts with {reference['control']}" if "control" in reference else "given prompts"
-        notes.append(f"Replacement values come from {reference['n']} {kind}.")
+        notes.append(f"Replacement values come from {_reference_name(reference)}.")
     return notes
+
+
+def _reference_name(reference: dict[str, Any]) -> str:
+    control = reference.get("control")
+    if control == OWN_REFERENCE:
+        return "the prompts themselves, which have no demonstrations to corrupt"
+    if "labels_right" not in reference:
+        return f"{reference['n']} given prompts{f' ({control})' if control else ''}"
+    return f"{reference['n']} prompts with {control}, of which {reference['labels_right']:.0%} stayed right"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,6 +78,11 @@ class HeadEffects(Result):
         """The mean effect [layer, head]."""
         return self.values.mean(-1)
 
+    @property
+    def smallest_effect(self) -> float:
+        """The size that an effect must clearly pass to be ``significant``."""
+        return smallest_effect(self.settings, self.values)
+
     def top(self, k: int = 10) -> list[Head]:
         """The ``k`` heads whose ablation hurts most."""
         return most_harmful(self.values, self.settings["lower_is_better"])[: whole_number("k", k, 0)]
@@ -74,12 +94,16 @@ class HeadEffects(Result):
         tested, passed = len(self._frame), int(self._frame["significant"].sum())
         notes = [
             *sign_notes(self.settings),
-            f"{passed} of {tested} heads pass false-discovery control at {FALSE_DISCOVERY_RATE:.0%}. "
+            f"{passed} of {tested} heads are significant: their effect is clearly larger in size than "
+            f"{self.smallest_effect:.2g}, under false-discovery control at {FALSE_DISCOVERY_RATE:.0%}. "
             "The table starts with the most harmful, and picking extremes overstates them.",
             *super().notes(),
         ]
-        if len(self.baseline) < (needed := statistics.prompts_to_pass(tested)):
-            notes.append(f"Too few prompts: among {tested} heads, one alone needs at least {needed} to pass.")
+        queries = len(self.baseline if self.queries is None else self.queries.unique())
+        if queries < (needed := queries_to_pass(tested)):
+            notes.append(
+                f"Too few prompts: among {tested} heads, one needs {needed} distinct queries to pass."
+            )
         if self.estimate:
             notes.insert(
                 0, "These are first-order estimates from gradients. Only the 'exact' column is measured."
@@ -90,12 +114,10 @@ class HeadEffects(Result):
     def _frame(self) -> pd.DataFrame:
         layer, head = torch.tensor(self.top(self.mean.numel())).T
         values = self.values[layer, head]
-        p = statistics.p_values(values)
-        q = statistics.q_values(p)
-        columns = {"layer": layer, "head": head} | with_interval(values, "effect")
-        columns |= {"p": p, "q": q, "significant": q <= FALSE_DISCOVERY_RATE}
+        columns = {"layer": layer, "head": head} | self.summary.change(values, "effect")
+        columns |= significance(values, self.queries, self.smallest_effect)
         if self.checked is not None:
-            columns |= with_interval(self.checked[layer, head], "exact", "exact_")
+            columns |= self.summary.change(self.checked[layer, head], "exact", "exact_")
         return frame_of(columns)
 
     def to_frame(self) -> pd.DataFrame:
@@ -111,7 +133,8 @@ class HeadEffects(Result):
     def plot(self) -> figures.Picture:
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
         label = f"{'estimated ' * self.estimate}change in {self.settings['metric']}"
-        return figures.head_map(self.mean.numpy(), marked, label, self.settings["lower_is_better"])
+        legend = f"clearly larger in size than {self.smallest_effect:.2g}"
+        return figures.head_map(self.mean.numpy(), marked, legend, label, self.settings["lower_is_better"])
 
 
 def most_harmful(values: Tensor, lower_is_better: bool) -> list[Head]:
@@ -148,15 +171,20 @@ class GroupEffects(Result):
     def notes(self) -> list[str]:
         return [
             *sign_notes(self.settings),
-            f"'random' is the mean of {self.random.shape[1]} random sets of as many heads, and its "
-            "interval is conditional on those sets. 'excess' is the effect minus that mean.",
+            f"'random' is the mean of {self.random.shape[1]} random sets of as many heads, with the range "
+            "in which one such set falls. 'excess' is the effect minus that mean. Its interval counts the "
+            "variation between sets too, so it excludes zero only for a group that stands out from them.",
             *super().notes(),
         ]
 
     def to_frame(self) -> pd.DataFrame:
-        control = self.random.mean(1)
-        columns = with_interval(self.values, "effect") | with_interval(control, "random", "random_")
-        columns |= with_interval(self.values - control, "excess", "excess_")
+        draws = self.random.double().mean(-1)
+        typical = draws.mean(-1)
+        below, above = one_draw_reach(draws)
+        low, high = excess_bounds(self.values, self.random, self.queries, self.summary.change_scale)
+        columns = self.summary.change(self.values, "effect")
+        columns |= {"random": typical, "random_low": typical - below, "random_high": typical + above}
+        columns |= {"excess": columns["effect"] - typical, "excess_low": low, "excess_high": high}
         frame = frame_of(columns)
         frame.insert(0, "group", list(self.groups))
         frame.insert(1, "size", [len(heads) for heads in self.groups.values()])
@@ -166,7 +194,8 @@ class GroupEffects(Result):
         frame, parts = self.to_frame(), []
         for measure, mean, prefix in (
             ("the group", "effect", ""),
-            ("as many random heads", "random", "random_"),
+            ("a set of as many random heads", "random", "random_"),
+            ("the group minus such a set", "excess", "excess_"),
         ):
             columns = {"group": "condition", mean: "mean", f"{prefix}low": "low", f"{prefix}high": "high"}
             parts.append(frame[list(columns)].rename(columns=columns).assign(measure=measure))

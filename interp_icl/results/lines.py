@@ -1,7 +1,7 @@
 """Several quantities against one axis, such as the training step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import frame_of, interval, rate_interval
+from interp_icl.results.columns import Summary, difference_note, frame_of
 from interp_icl.views import figures
 
 _DRAWN = 8
@@ -22,6 +22,8 @@ class Lines(Result):
     Attributes:
         labels: The names of the x axis and of the values.
         log: Draw the values on a logarithmic axis.
+        rates: The lines that are rates.
+        base: The line that the others are compared with, if any.
     """
 
     axes: ClassVar = {"values": ("line", "x", "prompt"), "x": ("x",)}
@@ -32,6 +34,8 @@ class Lines(Result):
     heading: str
     explanation: str
     log: bool = False
+    rates: list[str] = field(default_factory=list)
+    base: str | None = None
 
     @classmethod
     def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> "Lines":
@@ -48,7 +52,8 @@ class Lines(Result):
 
     def notes(self) -> list[str]:
         some = [f"The {_DRAWN} lines that end largest are shown."] if len(self.lines) > _DRAWN else []
-        return [self.explanation, *some, *super().notes()]
+        paired = [difference_note(self.base)] if self.base and len(self.lines) > 1 else []
+        return [self.explanation, *some, *paired, *super().notes()]
 
     def _drawn(self) -> list[int]:
         size = self.values[:, -1].mean(-1).abs().nan_to_num(-1)
@@ -56,9 +61,18 @@ class Lines(Result):
 
     def _table(self, chosen: list[int]) -> pd.DataFrame:
         values = self.values[chosen]
-        low, high = (rate_interval if self.labels[1] == "accuracy" else interval)(values)
-        columns = {"mean": values.double().mean(-1), "low": low, "high": high}
-        frame = frame_of({name: column.flatten() for name, column in columns.items()})
+        is_rate = torch.tensor([self.lines[line] in self.rates for line in chosen])
+        columns = self.summary.change(values, "mean")
+        if is_rate.any():
+            for name, column in Summary(self.queries, True).level(values[is_rate], "mean").items():
+                columns[name][is_rate] = column
+        if self.base and len(self.lines) > 1:
+            gaps = values - self[self.base]
+            gaps[[self.lines[line] == self.base for line in chosen]] = torch.nan
+            columns |= Summary(self.queries, self.base in self.rates).change(
+                gaps, "difference", "difference_"
+            )
+        frame = frame_of(columns)
         frame.insert(0, "line", [self.lines[line] for line in chosen for _ in self.x])
         frame.insert(1, self.labels[0], self.x.repeat(len(chosen)).numpy())
         return frame

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import CONFIDENCE, interval, rate_interval, ratio_terms
+from interp_icl.results.columns import Summary
+from interp_icl.results.statistics import CONFIDENCE, ratio_terms
 from interp_icl.views import figures, maps
 
 PROBE, SHUFFLED, UNTRAINED = "probe", "shuffled targets", "untrained model"
+_STACKED = "errors", "totals", "groups"
 
 
 def _terms(errors: Tensor, totals: Tensor, groups: Tensor) -> Tensor:
@@ -30,20 +32,38 @@ def _table(
     errors: Tensor, totals: Tensor, groups: Tensor, rows: list[str], conditions: list[str]
 ) -> pd.DataFrame:
     terms = _terms(errors, totals, groups)
-    low, high = interval(terms)
-    if (totals[:, groups >= 0] == 1).all():  # accuracy: a bootstrap has no width at 0% and 100%
-        ends = rate_interval(terms.round())
-        low, high = low.where(terms.mean(-1) < 1, ends[0]), high.where(terms.mean(-1) > 0, ends[1])
-        low = low.clamp(min=0)
-    columns = {"score": terms.mean(-1), "low": low, "high": high.clamp(max=1)}
+    held = groups >= 0
+    is_accuracy = bool((totals[:, held] == 1).all())
+    if is_accuracy:
+        columns = Summary(groups[held], True).level(1 - errors[..., held], "score")
+    else:
+        columns = Summary(None).level(terms, "score")
+        columns["high"] = columns["high"].clamp(max=1)
+    columns |= Summary(None, is_accuracy).differences(terms, 0)
     index = pd.MultiIndex.from_product([conditions, rows], names=["condition", "state"])
     return pd.DataFrame({name: c.flatten().numpy() for name, c in columns.items()}, index).reset_index()
 
 
+def _beside_controls(frame: pd.DataFrame) -> pd.DataFrame:
+    """The probe's rows, with each control's score, and the probe's lead over the shuffled targets."""
+    own, shuffled, *others = (part for _, part in frame.groupby("condition", sort=False))
+    beside = {part["condition"].iloc[0]: part["score"].to_numpy() for part in (shuffled, *others)}
+    lead = {"excess": "difference", "excess_low": "difference_high", "excess_high": "difference_low"}
+    beside |= {name: 0 - shuffled[column].to_numpy() for name, column in lead.items()}
+    return own.drop(columns=["condition", *lead.values()]).assign(**beside)
+
+
 def _notes(settings: dict[str, Any]) -> list[str]:
+    scored = "prompts that the probes were not fitted to"
+    if "fitted_on" in settings:
+        left_out = settings.get("left_out")
+        scored += f"; {left_out} with a fitted query are left out" if left_out else ""
+        if left_out is None:
+            scored = "prompts that may repeat fitted queries, which flatters the probes; fit them again"
     return [
-        f"Scores are {settings['score']} on prompts that the probes were not fitted to. Intervals are "
-        f"{CONFIDENCE:.0%}, over groups of those prompts, and are conditional on the fitted probes.",
+        f"Scores are {settings['score']} on {scored}. Intervals are "
+        f"{CONFIDENCE:.0%}, over groups of those prompts, and are conditional on the fitted probes. "
+        "'excess' is the score minus that with shuffled targets, on the same prompts.",
         "A probe shows that something can be read from a state, not that the model uses it. Compare each row "
         "with the embedding, which shows what the token alone gives away.",
     ]
@@ -59,6 +79,7 @@ class LayerProbes(Result):
         groups: Each held-out prompt's group; -1 for those that the probes were fitted to.
         weights, bias: The probes, for unscaled states.
         classes: The names of the classes, or none for a numeric target.
+        fitted: A fingerprint of each query and function that the probes were fitted to.
     """
 
     axes: ClassVar = {
@@ -68,6 +89,7 @@ class LayerProbes(Result):
         "weights": ("row", "feature", "output"),
         "bias": ("row", "output"),
         "penalties": ("row",),
+        "fitted": ("key",),
     }
     errors: Tensor
     totals: Tensor
@@ -78,6 +100,7 @@ class LayerProbes(Result):
     rows: list[str]
     conditions: list[str]
     classes: list[str]
+    fitted: Tensor | None = None
 
     @cached_property
     def _scores(self) -> Tensor:
@@ -108,12 +131,13 @@ class LayerProbes(Result):
         return _table(self.errors, self.totals, self.groups, self.rows, self.conditions)
 
     def shown(self) -> pd.DataFrame:
-        own, *controls = (part for _, part in self.to_frame().groupby("condition", sort=False))
-        beside = {part["condition"].iloc[0]: part["score"].to_numpy() for part in controls}
-        return own.drop(columns="condition").assign(**beside)
+        return _beside_controls(self.to_frame())
 
     def series(self) -> dict[str, Tensor]:
         return dict(zip(self.rows, self._scores[0], strict=True))
+
+    def rate_series(self) -> list[str]:
+        return self.rows if self.classes else []
 
     def plot(self) -> figures.Picture:
         return _by_state(self.to_frame(), "condition", self.rows, self.settings["score"])
@@ -142,7 +166,7 @@ def _by_state(frame: pd.DataFrame, key: str, rows: list[str], score: str) -> fig
 class ProbeMap(Result):
     """The tensors of ``LayerProbes`` for several columns: numbers of examples, or models."""
 
-    axes: ClassVar = {name: ("column", *LayerProbes.axes[name]) for name in ("errors", "totals", "groups")}
+    axes: ClassVar = {name: ("column", *LayerProbes.axes[name]) for name in _STACKED}
     errors: Tensor
     totals: Tensor
     groups: Tensor
@@ -156,7 +180,7 @@ class ProbeMap(Result):
         first = next(iter(parts.values()))
         if any(part.rows != first.rows for part in parts.values()):
             raise ValueError("Probes can be compared only between models with as many layers.")
-        tensors: Any = {name: torch.stack([getattr(p, name) for p in parts.values()]) for name in cls.axes}
+        tensors: Any = {name: torch.stack([getattr(p, name) for p in parts.values()]) for name in _STACKED}
         names = {"rows": first.rows, "conditions": first.conditions, "columns": list(parts), "across": across}
         return cls(**tensors | names, settings=first.settings | settings)
 
@@ -178,9 +202,7 @@ class ProbeMap(Result):
         return pd.concat(tables, keys=self.columns, names=[self.across]).reset_index(0).reset_index(drop=True)
 
     def shown(self) -> pd.DataFrame:
-        frame = self.to_frame().query("state == @self.rows[-1]")
-        own, control = (frame[frame["condition"] == name] for name in (PROBE, SHUFFLED))
-        return own.drop(columns="condition").assign(**{SHUFFLED: control["score"].to_numpy()})
+        return _beside_controls(self.to_frame().query("state == @self.rows[-1]"))
 
     def plot(self) -> figures.Picture:
         frame = self.to_frame()

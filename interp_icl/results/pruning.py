@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
+from interp_icl.results.columns import Summary, difference_note, frame_of
 from interp_icl.results.heads import Head, head_name
-from interp_icl.results.statistics import clear_ratio, frame_of, with_interval
+from interp_icl.results.statistics import clear_ratio
 from interp_icl.views import figures, maps
 
 
@@ -23,7 +24,7 @@ class HeadShares(Result):
 
     @cached_property
     def _terms(self) -> Tensor:
-        return clear_ratio(self.values, self.values.nansum(1, keepdim=True))
+        return clear_ratio(self.values, self.values.nansum(1, keepdim=True), self.queries)
 
     @property
     def shares(self) -> Tensor:
@@ -44,8 +45,12 @@ class HeadShares(Result):
     def to_frame(self) -> pd.DataFrame:
         present = ~self.values[..., 0].isnan()
         layer, head = present.nonzero().T
-        columns = {"layer": layer, "head": head} | with_interval(self.values[present], "effect", "effect_")
-        columns |= with_interval(self._terms[present], "share") | {"even": 1 / present.sum(1)[layer]}
+        columns = {"layer": layer, "head": head} | self.summary.change(
+            self.values[present], "effect", "effect_"
+        )
+        columns |= Summary(self.queries).level(self._terms[present], "share") | {
+            "even": 1 / present.sum(1)[layer]
+        }
         return frame_of(columns)
 
     def shown(self) -> pd.DataFrame:
@@ -71,13 +76,15 @@ class Pruning(Result):
         values: The conditions are: all heads, the kept heads, as many random heads of each layer (the mean
             over draws), no head of those layers, and any further ones.
         kept, removed: The heads of those layers, as ``[layer, head]``.
+        random: The metric under each draw of random heads.
     """
 
-    axes: ClassVar = {"values": ("condition", "prompt")}
+    axes: ClassVar = {"values": ("condition", "prompt"), "random": ("draw", "prompt")}
     values: Tensor
     conditions: list[str]
     kept: list[list[int]]
     removed: list[list[int]]
+    random: Tensor | None = None
 
     @property
     def heads(self) -> list[Head]:
@@ -90,7 +97,7 @@ class Pruning(Result):
         return self._terms().mean(-1)
 
     def _terms(self) -> Tensor:
-        return clear_ratio(self.values - self.values[3], self.values[0] - self.values[3])
+        return clear_ratio(self.values - self.values[3], self.values[0] - self.values[3], self.queries)
 
     def title(self) -> str:
         return f"Keeping {len(self.kept)} of {len(self.kept) + len(self.removed)} heads"
@@ -99,21 +106,33 @@ class Pruning(Result):
         return [
             f"Kept: {', '.join(map(head_name, self.heads))}. The others get {self.settings['method']} "
             f"ablation at {self.settings['positions']} positions; MLPs and any other layers stay. 'retained' "
-            "is 0 with none of these heads and 1 with all. The random row is conditional on its draws.",
+            "is 0 with none of these heads and 1 with all.",
+            difference_note(self.conditions[1]),
+            "The random row is conditional on its draws"
+            + ("." if self.random is None else ", but its difference counts the variation between them."),
             *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
             *super().notes(),
         ]
 
     def to_frame(self) -> pd.DataFrame:
-        frame = frame_of(
-            with_interval(self.values, "mean") | with_interval(self._terms(), "retained", "retained_")
-        )
+        columns = self.summary.level(self.values, "mean")
+        columns |= Summary(self.queries).level(self._terms(), "retained", "retained_")
+        columns |= self.summary.differences(self.values, 1, None if self.random is None else {2: self.random})
+        frame = frame_of(columns)
         frame.insert(0, "condition", self.conditions)
         return frame.rename(columns={"mean": self.settings["metric"]})
 
     def series(self) -> dict[str, torch.Tensor]:
         return dict(zip(self.conditions, self.values, strict=True))
 
+    def rate_series(self) -> list[str]:
+        return self.conditions if self.summary.is_rate else []
+
+    def random_draws(self) -> dict[str, Tensor]:
+        return {} if self.random is None else {self.conditions[2]: self.random}
+
     def plot(self) -> figures.Picture:
         frame = self.to_frame().rename(columns={self.settings["metric"]: "mean"})
-        return figures.whiskers(frame.assign(measure=self.settings["metric"]), same_scale=False)
+        return figures.whiskers(
+            frame.assign(measure=self.settings["metric"]), same_scale=False, base=self.conditions[1]
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.results.statistics import frame_of
+from interp_icl.results.columns import frame_of
 from interp_icl.views import figures
 
 

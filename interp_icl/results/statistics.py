@@ -1,36 +1,101 @@
-"""Intervals and tests over the last axis, which holds prompts. All are seeded by a private generator.
+"""Intervals for means over the last axis, which holds prompts. ``docs/statistics.md`` has their coverage.
 
-Resamples are applied as matrix products, which keeps a thousand heads and ten thousand prompts cheap.
+Prompts that ask the same query are no independent evidence, so the unit of every interval is the query.
 """
 
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any, Literal
 
-import pandas as pd
+import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
 
 CONFIDENCE = 0.95
-FALSE_DISCOVERY_RATE = 0.05
-_BOOTSTRAP_DRAWS = 4000
+Scale = Literal["number", "rate", "change in a rate"]
+"""A rate is the mean of values from 0 to 1. Both kinds with a rate can be far off when no value varies."""
+
+_TAIL = (1 - CONFIDENCE) / 2
+_RESAMPLES = 2000
+_ROWS_AT_ONCE = 512
+_SKEW_STRETCH = 1.5  # a sample mostly misses the far tail, and so understates its own skew
+_LEAST_SPREAD = 0.25  # of the sample's; a resample of equal values has none
+_SPANS_THE_MEAN = 16  # from this many queries on, the true mean lies within their range
 
 
-def _chunks(draws: int, width: int) -> Iterator[int]:
-    step = max(1, 2**22 // width)
-    return (min(step, draws - start) for start in range(0, draws, step))
+def interval(values: Any, queries: Any = None) -> tuple[Tensor, Tensor]:
+    """The 95% interval ``(low, high)`` of the mean over the last axis, by a studentised bootstrap.
+
+    It is never narrower than Student's interval, unless it reaches the range of the values. The same values
+    always give the same interval. A single query, or a NaN, gives NaN.
+
+    Args:
+        values: A tensor, an array or a list. Booleans get the exact interval of a rate.
+        queries: A label for each entry of the last axis, such as ``prompts.queries``. Entries with the same
+            label are resampled together.
+    """
+    numbers = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if not numbers.ndim or not numbers.shape[-1]:
+        raise ValueError(f"An interval needs values along a last axis, not the shape {tuple(numbers.shape)}.")
+    if queries is not None:
+        queries = torch.from_numpy(np.unique(np.asarray(queries), return_inverse=True)[1])
+        if queries.shape != numbers.shape[-1:]:
+            raise ValueError(f"queries needs one label for each of the {numbers.shape[-1]} values.")
+    return bounds(numbers, queries, "rate" if numbers.dtype == torch.bool else "number")
+
+
+def bounds(values: Tensor, queries: Tensor | None = None, scale: Scale = "number") -> tuple[Tensor, Tensor]:
+    """``interval`` for values on a known scale."""
+    values = values.double()
+    if scale == "rate":
+        return _clopper_pearson(values.mean(-1), _effective_count(values, queries))
+    terms = by_query(values, queries)
+    rows = terms.reshape(-1, terms.shape[-1])
+    ends = torch.cat([_studentised(part) for part in rows.split(_ROWS_AT_ONCE)])
+    low, high = ends.reshape(*terms.shape[:-1], 2).unbind(-1)
+    if scale == "number":
+        return low, high
+    # This share of all queries could change either way without one of them being in the sample.
+    unseen = 1 - _TAIL ** (1 / _effective_count(values, queries))
+    mean = values.mean(-1)
+    return low.minimum(mean - unseen).clamp(min=-1), high.maximum(mean + unseen).clamp(max=1)
+
+
+def by_query(values: Tensor, queries: Tensor | None) -> Tensor:
+    """An independent term for each distinct query, whose mean is that of the values."""
+    values = values.double()
+    if queries is None or len(queries.unique()) == len(queries):
+        return values
+    _, owner, counts = queries.unique(return_inverse=True, return_counts=True)
+    sums = values.new_zeros(*values.shape[:-1], len(counts)).index_add_(-1, owner, values)
+    return ratio_terms(sums, counts.double())
+
+
+def _effective_count(values: Tensor, queries: Tensor | None) -> float:
+    """The number of queries, lowered by Kish's rule where some are asked more often than others."""
+    if queries is None:
+        return values.shape[-1]
+    counts = queries.unique(return_counts=True)[1].double()
+    return float(counts.sum().square() / counts.square().sum())
+
+
+def _clopper_pearson(rate: Tensor, count: float) -> tuple[Tensor, Tensor]:
+    hits = rate.clamp(0, 1).numpy() * count
+    misses = count - hits
+    low = np.where(hits == 0, 0, stats.beta.ppf(_TAIL, hits, misses + 1))
+    high = np.where(misses == 0, 1, stats.beta.ppf(1 - _TAIL, hits + 1, misses))
+    return torch.from_numpy(low), torch.from_numpy(high)
 
 
 def _resamples(n: int) -> Iterator[Tensor]:
-    """How often each prompt is picked [draw, prompt], some draws at a time."""
-    generator = torch.Generator().manual_seed(0)
-    for count in _chunks(_BOOTSTRAP_DRAWS, n):
-        picks, ones = (
-            torch.randint(n, (count, n), generator=generator),
-            torch.ones(count, n, dtype=torch.float64),
-        )
-        yield torch.zeros_like(ones).scatter_add_(1, picks, ones)
+    """Each term's weight in each resample [resample, term], some resamples at a time."""
+    generator, step = torch.Generator().manual_seed(0), max(1, 2**22 // n)
+    for start in range(0, _RESAMPLES, step):
+        picks = torch.randint(n, (min(step, _RESAMPLES - start), n), generator=generator)
+        shares = torch.full(picks.shape, 1 / n, dtype=torch.float64)
+        yield torch.zeros_like(shares).scatter_add_(1, picks, shares)
 
 
 @lru_cache(maxsize=1)
@@ -38,31 +103,55 @@ def _kept_resamples(n: int) -> list[Tensor]:
     return list(_resamples(n))
 
 
-def interval(values: Tensor) -> tuple[Tensor, Tensor]:
-    """A bootstrap interval for each mean. All rows get the same resamples; one prompt gives NaN.
-
-    Plain percentiles are too narrow for few prompts, so they are widened by Student's t
-    (the expanded percentile interval).
-    """
-    n = values.shape[-1]
+def _studentised(rows: Tensor) -> Tensor:
+    """[row, (low, high)]. All rows get the same resamples, as matrix products."""
+    n = rows.shape[1]
     if n < 2:
-        return (torch.full(values.shape[:-1], torch.nan, dtype=torch.float64),) * 2
-    rows = values.double()
-    means = [rows @ counts.T / n for counts in (_kept_resamples if n <= 2048 else _resamples)(n)]
-    tail = stats.norm.cdf(math.sqrt(n / (n - 1)) * stats.t.ppf((1 - CONFIDENCE) / 2, n - 1))
-    ordered = torch.cat(means, -1).sort(-1).values
-    rank = int(tail * _BOOTSTRAP_DRAWS)
-    return ordered[..., rank], ordered[..., -1 - rank]
+        return rows.new_full((len(rows), 2), torch.nan)
+    mean, spread = rows.mean(1, keepdim=True), rows.std(1, keepdim=True)
+    standard = (rows - mean) / spread.where(spread > 0, 1)
+    parts = []
+    for weights in (_kept_resamples if n <= 4096 else _resamples)(n):
+        shift = standard @ weights.T
+        variance = (standard.square() @ weights.T - shift.square()) * n / (n - 1)
+        parts.append(shift * (n / variance.clamp(min=_LEAST_SPREAD**2)).sqrt())
+    t_values, rank = torch.cat(parts, 1), round(_TAIL * _RESAMPLES)
+    # Resamples that overshoot show how far below the sample the true mean may lie, and the reverse.
+    reach = torch.stack([side.topk(rank).values[:, -1] for side in (t_values, -t_values)], 1)
+    student = _student(n)
+    reach = student + _SKEW_STRETCH * (reach - student).clamp(min=0)
+    ends = mean + torch.tensor([-1, 1]) * reach * spread / math.sqrt(n)
+    if n < _SPANS_THE_MEAN:
+        return ends
+    return ends.clamp(rows.amin(1, keepdim=True), rows.amax(1, keepdim=True))
 
 
-def with_interval(values: Tensor, name: str, prefix: str = "") -> dict[str, Tensor]:
-    """Columns for a table: the means under ``name``, and ``low`` and ``high`` after ``prefix``."""
-    low, high = interval(values)
-    return {name: values.double().mean(-1), f"{prefix}low": low, f"{prefix}high": high}
+def _student(n: int) -> float:
+    return float(stats.t.ppf(1 - _TAIL, n - 1))
 
 
-def frame_of(columns: dict[str, Tensor]) -> pd.DataFrame:
-    return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+def one_draw_reach(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """How far below and above the mean of some random draws [..., draw] one more draw may fall.
+
+    This is Student's prediction interval, widened to hold every draw, since a few heads matter far more
+    than the rest. One more draw passes the largest of 19 at most one time in 20, whatever their distribution.
+    """
+    count, mean = draws.shape[-1], draws.mean(-1)
+    if count < 2:
+        return mean * torch.nan, mean * torch.nan
+    usual = _student(count) * draws.std(-1) * math.sqrt(1 + 1 / count)
+    return usual.maximum(mean - draws.amin(-1)), usual.maximum(draws.amax(-1) - mean)
+
+
+def excess_bounds(
+    values: Tensor, random: Tensor, queries: Tensor | None, scale: Scale
+) -> tuple[Tensor, Tensor]:
+    """The interval of ``values`` minus a random control [..., draw, prompt], over queries and over draws."""
+    excess = values.double() - random.double().mean(-2)
+    mean = excess.mean(-1)
+    low, high = bounds(excess, queries, scale)
+    below, above = one_draw_reach(random.double().mean(-1))
+    return mean - torch.hypot(mean - low, above), mean + torch.hypot(high - mean, below)
 
 
 def ratio_terms(top: Tensor, bottom: Tensor) -> Tensor:
@@ -75,44 +164,7 @@ def ratio_terms(top: Tensor, bottom: Tensor) -> Tensor:
     return ratio + (top - ratio * bottom) / divisor
 
 
-def clear_ratio(top: Tensor, bottom: Tensor) -> Tensor:
+def clear_ratio(top: Tensor, bottom: Tensor, queries: Tensor | None) -> Tensor:
     """``ratio_terms``, or NaN where the interval of the divisor includes zero."""
-    low, high = interval(bottom)
+    low, high = bounds(bottom, queries)
     return ratio_terms(top, bottom).where(((low > 0) | (high < 0))[..., None], torch.nan)
-
-
-def rate_interval(successes: Tensor) -> tuple[Tensor, Tensor]:
-    """The exact (Clopper-Pearson) interval for 0/1 values, NaN aside. A bootstrap has no width at 0 and 1."""
-    n, hits, tail = (
-        (~successes.isnan()).sum(-1).numpy(),
-        successes.double().nansum(-1).numpy(),
-        (1 - CONFIDENCE) / 2,
-    )
-    low = torch.as_tensor(stats.beta.ppf(tail, hits, n - hits + 1))
-    high = torch.as_tensor(stats.beta.ppf(1 - tail, hits + 1, n - hits))
-    return low.nan_to_num(0.0), high.nan_to_num(1.0)
-
-
-def p_values(differences: Tensor) -> Tensor:
-    """Two-sided sign-flip tests of paired differences [row, prompt].
-
-    There are enough flips for a single row to pass false-discovery control over all of them.
-    """
-    rows, generator = differences.double(), torch.Generator().manual_seed(0)
-    draws = max(20_000, math.ceil(5 * len(rows) / FALSE_DISCOVERY_RATE))
-    observed = rows.sum(1, keepdim=True).abs() - 1e-12 * rows.abs().sum(1, keepdim=True)
-    hits = rows.new_ones(len(rows))
-    for count in _chunks(draws, max(rows.shape)):
-        signs = torch.randint(2, (rows.shape[1], count), generator=generator, dtype=rows.dtype) * 2 - 1
-        hits += ((rows @ signs).abs() >= observed).sum(1)
-    return hits / (draws + 1)
-
-
-def q_values(p: Tensor) -> Tensor:
-    """Benjamini-Hochberg adjusted p-values."""
-    return torch.as_tensor(stats.false_discovery_control(p.numpy()))
-
-
-def prompts_to_pass(tests: int) -> int:
-    """The fewest prompts with which one effect among this many can pass false-discovery control."""
-    return math.ceil(math.log2(2 * tests / FALSE_DISCOVERY_RATE))

@@ -1,39 +1,70 @@
-"""Files on disk: tensors in safetensors, everything else in JSON. Nothing is pickled."""
+"""The two files of a result: tensors in safetensors, everything else in JSON. Nothing is pickled."""
 
 import json
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import numpy as np
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-FORMAT = 1
-PROGRESS = ".progress"
-"""The folder inside ``--out`` that holds unfinished sweeps."""
-_WRITING = ".writing-"
+FORMAT = 2
+VALUES, DESCRIPTION = "result.safetensors", "result.json"
 
 
-def write(folder: Path, stem: str, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
-    """Write ``stem.json`` and ``stem.safetensors``."""
+def as_json(data: Any, indent: int | None = None) -> str:
+    """JSON text, in which NumPy's and torch's numbers are plain ones."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | Tensor):
+            return value.tolist()
+        raise ValueError(f"A {type(value).__name__} cannot be stored. Use numbers, text, lists and dicts.")
+
+    return json.dumps(data, indent=indent, ensure_ascii=False, default=plain)
+
+
+def write_result(folder: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+    """The file of values holds the description too, so that no kill can part them."""
     folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"format": FORMAT} | about, indent=2, ensure_ascii=False)
-    (folder / f"{stem}.json").write_text(text + "\n", encoding="utf-8")
-    save_file(
-        {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()},
-        folder / f"{stem}.safetensors",
-    )
-    shutil.copymode(folder / f"{stem}.json", folder / f"{stem}.safetensors")  # safetensors makes it private
+    description = as_json({"format": FORMAT} | about, indent=2) + "\n"
+    (folder / DESCRIPTION).write_text(description, encoding="utf-8")
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    try:
+        save_file(copies, folder / VALUES, metadata={DESCRIPTION: description})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    shutil.copymode(folder / DESCRIPTION, folder / VALUES)  # safetensors makes it private
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """A result's kind and fields. Format 1 has them in the JSON file only."""
+    beside = read_json(folder / DESCRIPTION) if (folder / DESCRIPTION).is_file() else {}
+    description = description_inside(folder / VALUES) or beside
+    if not description:
+        raise FileNotFoundError(f"{folder} is not a saved result: it has no {DESCRIPTION}.")
+    return description
+
+
+def description_inside(path: Path) -> dict[str, Any]:
+    """The description in a file of values, or nothing."""
+    try:
+        with safe_open(path, "pt") as values:
+            text = (values.metadata() or {}).get(DESCRIPTION)
+    except (OSError, SafetensorError):  # reading the values says what is wrong
+        return {}
+    return {} if text is None else _parsed(text.encode(), path)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON file of ours, refusing a newer format."""
+    return _parsed(path.read_bytes(), path)
+
+
+def _parsed(content: bytes, path: Path) -> dict[str, Any]:
     try:
-        about = json.loads(path.read_text(encoding="utf-8"))
+        about = json.loads(content)
         newer = about["format"] > FORMAT
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged or was not written by interp_icl ({error}).") from None
@@ -50,31 +81,3 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or damaged ({error}).") from None
-
-
-def check_free(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder that is in use or cannot be made. Call it before the work, not only after."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise FileExistsError(f"{nearest} is a file, and the output is a folder. Choose another path.")
-    if not overwrite and any(not path.name.startswith((PROGRESS, _WRITING)) for path in folder.glob("*")):
-        raise FileExistsError(
-            f"{folder} already exists. Choose another folder, or overwrite it (--overwrite)."
-        )
-    tempfile.TemporaryFile(dir=nearest).close()
-
-
-@contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield an empty folder whose files move into ``folder`` once all of them are written.
-
-    A failure on the way leaves what was there. Overwriting replaces files of the same name only.
-    """
-    check_free(folder, overwrite)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as scratch:
-        yield Path(scratch)
-        for path in [path for path in Path(scratch).rglob("*") if path.is_file()]:
-            target = folder / path.relative_to(scratch)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)

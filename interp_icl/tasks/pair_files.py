@@ -9,6 +9,7 @@ from interp_icl.tasks.pair_json import from_json
 from interp_icl.tasks.pair_tables import Found
 from interp_icl.tasks.pair_workbooks import from_workbook
 
+WORKBOOKS = ".xlsx", ".xlsm"
 MAX_BYTES = 200 * 2**20
 MAX_UNPACKED_BYTES = 2 * MAX_BYTES
 
@@ -25,7 +26,7 @@ def read_pairs(path: Path, columns: Sequence[str] | None, header: bool, sheet: s
             raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MB.")
         if columns is not None and (isinstance(columns, str) or len(columns) != 2 or not header):
             raise ValueError("columns must be two names from the header: the input's and the output's.")
-        if suffix in (".xlsx", ".xlsm"):
+        if suffix in WORKBOOKS:
             return from_workbook(path, columns, header, sheet, MAX_UNPACKED_BYTES)
         if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
             raise ValueError(f"{suffix} workbooks are not supported. Save it as .xlsx or as UTF-8 CSV.")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp_icl.checks import one_of, whole_number
+from interp_icl.checks import check_limit, one_of, whole_number
 from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.prompts.vectors import Examples, RegressionPrompts, prompts_for, reader_of
 from interp_icl.settings import from_dict, settings_class
@@ -89,6 +89,17 @@ class RegressionTask:
             if self.noise >= 0.5 or (self.mirrored and self.pool % 2):
                 raise ValueError("For concepts, noise must be under 0.5, and a mirrored pool must be even.")
 
+        self.check_size(max(1, self.pool), 1)
+
+    def check_size(self, functions: int, points: int) -> None:
+        """Refuse a draw of this many functions and points of each, if no memory would hold it."""
+        each = points * self.dim
+        if self.function == "relu-network":
+            each += self.hidden * (self.dim + points + self.hidden * max(0, self.layers - 2))
+        if self.inputs == "correlated" or self.subspace:
+            each += self.dim**2
+        check_limit("numbers", functions * each, _MAX_NUMBERS, "Use fewer prompts or a smaller task.")
+
     @property
     def name(self) -> str:
         return self.function if isinstance(self.function, str) else _sampler_name(self.function)
@@ -127,10 +138,7 @@ class RegressionTask:
             seen: Take the functions from the pool, as the training stream does.
         """
         n, points = whole_number("n", n, 1, MAX_PROMPTS), whole_number("points", points, 1)
-        if n * points * self.dim > _MAX_NUMBERS:
-            raise ValueError(
-                f"{n} prompts of {points} points are past the limit of {_MAX_NUMBERS:,} numbers."
-            )
+        self.check_size(n, points)
         if seen and not self.pool:
             raise ValueError("seen=True draws from the pool of training functions, and this task has none.")
         rng, active = _generator(stream, seed, step), active or self.dim

@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from interp_icl.prompts.core import Prompts, equality_ids, related
 from interp_icl.prompts.templates import Format
-from interp_icl.prompts.text import Pair
+from interp_icl.prompts.text import Pair, comparable
 from interp_icl.prompts.vectors import Examples, prompts_for
 from interp_icl.tasks.regression import RegressionTask
 from interp_icl.tasks.text import TextTask
@@ -34,6 +35,7 @@ class Split(NamedTuple):
     """``clean`` and ``ranking`` use the training pairs only, as do the test prompts' demonstrations.
 
     Attributes:
+        misled: Training queries with no demonstrations and with wrong answers.
         copying: Whether repeating each test query would be right, where that has a meaning.
         others: For each further task, its ``clean`` and ``ranking`` prompts, free of the test pairs.
     """
@@ -42,6 +44,7 @@ class Split(NamedTuple):
     ranking: Prompts
     validation: Prompts
     test: Prompts
+    misled: Prompts
     copying: Tensor | None
     others: list[tuple[Prompts, Prompts]]
 
@@ -66,7 +69,13 @@ def split(
         if (found := next((own for own in tries if not _same_function(own[0], clean)), None)) is None:
             raise ValueError("The task has only one function. Pass other= for the control.")
         drawn.append((found[0], found[1]))
-    return Split(clean, ranking, validation.zero_shot(), test, None, drawn)
+    return Split(clean, ranking, validation.zero_shot(), test, _misled(model, clean, seed), None, drawn)
+
+
+def _misled(model: Any, clean: Any, seed: int) -> Prompts:
+    """Each prompt's first example as its query, with the label that shuffling gives it as the answer."""
+    first = clean.shuffled(seed).origin.examples.points([0])
+    return prompts_for(model, replace(first, noiseless=first.ys), 1, clean.settings)
 
 
 def _same_function(first: Any, second: Any) -> bool:
@@ -109,7 +118,7 @@ def pair_parts(task: TextTask, shots: int, seed: int) -> list[list[Pair]]:
 
 
 def _keys(pair: Pair) -> tuple[str, frozenset[str]]:
-    return pair[0].casefold(), frozenset(cell.casefold() for cell in pair)
+    return comparable(pair[0]), frozenset(map(comparable, pair))
 
 
 def _of_pairs(
@@ -129,10 +138,13 @@ def _of_pairs(
     )
     asked = test.prompts(model, min(sizes.test, len(test)), shots, seed, shown=training, **layout)
     items = asked.origin.items  # type: ignore[attr-defined]
+    clean, ranking = extraction(training)
     return Split(
-        *extraction(training),
+        clean,
+        ranking,
         validation.prompts(model, min(sizes.validation, len(validation)), 0, seed, **layout),
         asked,
+        clean.shuffled(seed).asking(0),
         torch.tensor([item.query == item.answer for item in items]).float(),
         [extraction(unrelated if other is None else other) for other in others],
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
-from interp_icl.prompts.templates import DEFAULT_TEMPLATE
-from interp_icl.prompts.text import Item, Pair, as_pair, text_prompts
+from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
+from interp_icl.prompts.text import Item, Pair, as_pair, comparable, from_items
 from interp_icl.tasks.builtin import builtin_pairs
 from interp_icl.tasks.pair_files import read_pairs
 
@@ -66,8 +66,8 @@ class TextTask:
     @classmethod
     def named(cls, name: str, **reading: Any) -> TextTask:
         """A file, with the options of ``from_file``, or else a built-in task."""
-        if (path := Path(name)).is_file() or path.suffix or len(path.parts) > 1:
-            return cls.from_file(path, **reading)
+        if names_a_file(name):
+            return cls.from_file(name, **reading)
         if reading:
             raise ValueError(f"The {min(reading)} option describes a file, not a built-in task.")
         return cls.builtin(name)
@@ -96,6 +96,8 @@ class TextTask:
     ) -> Prompts:
         """Draw prompts. No demonstration has the query as its input, or is the query's pair reversed.
 
+        Letter case makes no difference to that.
+
         Args:
             n: The number of prompts; 64 by default. Every pair is asked once before any is asked again.
             shots: Demonstrations in each prompt.
@@ -115,10 +117,11 @@ class TextTask:
             )
         seed = whole_number("seed", seed, 0)
         rng = random.Random(seed)
-        options: dict[str, Any] = {"template": template, "instruction": instruction, "chat": chat, "bos": bos}
-        options["choices"] = [output for _, output in pairs + pool] if choices is None else choices
+        layout, known = Format(template, instruction, chat, bos), pairs + pool
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        one = text_prompts(model, draw_items(pairs, pool, 1, shots, random.Random(seed)), **options)
+        one = from_items(
+            model, draw_items(pairs, pool, 1, shots, random.Random(seed)), layout, known, choices
+        )
         check_size(count, int(one.lengths))
         if shared or shots == 0:
             items = _draw_shared(pairs, pool, shots, rng)
@@ -129,13 +132,24 @@ class TextTask:
                 )
         else:
             items = draw_items(pairs, pool, count, shots, rng)
-        prompts = text_prompts(model, items[:count], **options)
+        prompts = from_items(model, items[:count], layout, known, choices)
         about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
         return replace(prompts, settings=about | prompts.settings)
 
 
+def names_a_file(name: str) -> bool:
+    """As opposed to a built-in task."""
+    path = Path(name)
+    return path.is_file() or bool(path.suffix) or len(path.parts) > 1
+
+
+def _comparable_pair(pair: Pair) -> Pair:
+    return comparable(pair[0]), comparable(pair[1])
+
+
 def _gives_away(demonstration: Pair, query: Pair) -> bool:
-    return demonstration[0] == query[0] or demonstration == query[::-1]
+    shown, asked = _comparable_pair(demonstration), _comparable_pair(query)
+    return shown[0] == asked[0] or shown == asked[::-1]
 
 
 def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Random) -> list[Item]:
@@ -148,11 +162,14 @@ def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Ra
 
 
 def draw_items(pairs: list[Pair], pool: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
-    repeats = Counter(x for x, _ in pool)
+    same_pair = Counter(map(_comparable_pair, pool))
+    same_input = Counter(text for text, _ in same_pair.elements())
     items: list[Item] = []
     while len(items) < n:
         for query in rng.sample(pairs, len(pairs))[: n - len(items)]:
-            drawn = rng.sample(pool, min(len(pool), shots + repeats[query[0]] + 1))
+            asked = _comparable_pair(query)
+            spare = same_input[asked[0]] + max(1, same_pair[asked[::-1]])
+            drawn = rng.sample(pool, min(len(pool), shots + spare))
             usable = [pair for pair in drawn if not _gives_away(pair, query)]
             if len(usable) < shots:
                 raise ValueError(

@@ -10,12 +10,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from interp_icl.checks import one_of, whole_number
+from interp_icl.checks import MAX_SEED, check_limit, one_of, whole_number
 from interp_icl.models.small import ModelConfig
+from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.settings import from_dict, settings_class
 from interp_icl.tasks.regression import RegressionTask
 
 _PRESETS = Path(__file__).parent / "presets"
+_MAX_STATES = 2_000_000_000
+BatchSize = Annotated[int, Field(ge=1, le=MAX_PROMPTS)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -66,9 +69,9 @@ class Schedule:
 
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     steps: PositiveInt = 2000
-    batch_size: PositiveInt = 64
+    batch_size: BatchSize = 64
     shots: PositiveInt = 10
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED)] = 0
     log_every: PositiveInt = 100
     checkpoint_every: NonNegativeInt = 0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -120,6 +123,10 @@ class TrainConfig(Schedule):
         if self.task.function == "concepts" and self.model.classes != 2 * self.task.label_pairs:
             raise ValueError(f"This task has {2 * self.task.label_pairs} classes. Set the model's to that.")
         self.model.reader(self.task.dim).check(self.task.dim, self.shots)
+        self.model.check_weights(self.task.dim)
+        self.task.check_size(self.batch_size, self.shots + self.queries)
+        states = self.batch_size * (self.shots + self.queries) * self.model.width * self.model.layers
+        check_limit("hidden numbers in a batch", states, _MAX_STATES, "Use a smaller batch_size or model.")
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> TrainConfig:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
 from interp_icl.engine.plain import scored_logits
@@ -21,7 +21,7 @@ from interp_icl.prompts.text import Item, text_prompts
 from interp_icl.settings import settings_class
 from interp_icl.tasks.splits import pair_groups
 from interp_icl.tasks.text import TextTask, draw_items
-from interp_icl.training.config import OptimizerConfig, Schedule
+from interp_icl.training.config import BatchSize, OptimizerConfig, Schedule
 
 _VALIDATION_PROMPTS = 32
 _VALIDATION_SHARE = 10  # one pair in this many
@@ -51,12 +51,12 @@ class FineTuneConfig(Schedule):
         default_factory=dict
     )
     scheme: str = "causal"
-    lora: NonNegativeInt = 0
+    lora: Annotated[int, Field(ge=0, le=4096)] = 0
     template: str = DEFAULT_TEMPLATE
     revision: str | None = None
     optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("adamw", 1e-4, warmup=10))
     steps: PositiveInt = 500
-    batch_size: PositiveInt = 8
+    batch_size: BatchSize = 8
     shots: PositiveInt = 8
 
     def __post_init__(self) -> None:

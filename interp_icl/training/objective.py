@@ -48,7 +48,7 @@ class Objective:
         with first_layer_masked(self.network.layers[0], first):
             outputs = self.network(
                 prompts.inputs.to(self.network.read_in.weight),
-                None if first.is_causal else first.visible()[:, None].to(device),
+                (first.real if first.is_causal else first.visible()[:, None]).to(device),
                 first.positions.to(device),
                 logits_to_keep=columns.to(device),
             ).float()

@@ -44,7 +44,7 @@ def read_config(source: Any) -> Any:
     if isinstance(source, str) and not Path(source).suffix:
         return TrainConfig.preset(source)
     try:
-        return read_config(tomllib.loads(Path(source).read_text(encoding="utf-8-sig")))
+        return read_config(tomllib.loads(Path(source).expanduser().read_text(encoding="utf-8-sig")))
     except ValueError as error:
         raise ValueError(f"Cannot read {source}: {error}") from None
 
@@ -88,7 +88,7 @@ class Run:
         """The validation error against the step, as a result."""
         log, config = self.log(), self.about()["config"]
         config |= {"tasks": list(config["tasks"])} if "tasks" in config else {}
-        columns: dict[str, Any] = {name: torch.tensor(log[name].to_numpy()) for name in TrainingCurve.axes}
+        columns: dict[str, Any] = {name: torch.tensor(log[name].to_numpy()) for name in TrainingCurve.columns}
         return TrainingCurve(**columns, settings={"model": {"name": self.path.name, "training": config}})
 
 
@@ -102,6 +102,8 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
                 raise FileExistsError(
                     f"{folder} already holds a run. Resume it (--resume), or choose another folder."
                 )
+        elif folder.is_symlink() and not folder.exists():
+            raise FileExistsError(f"{folder} is a link that leads nowhere. Choose another folder.")
         elif folder.is_file() or any(
             path.name not in (_LOCK, f".{checkpoints.ABOUT}.partial") for path in folder.glob("*")
         ):

@@ -47,7 +47,9 @@ def _tidy(axes: Axes) -> None:
     axes.grid(alpha=0.2)
 
 
-def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_better: bool) -> Picture:
+def head_map(
+    effects: np.ndarray, marked: np.ndarray, legend: str, label: str, lower_is_better: bool
+) -> Picture:
     """Effects [layer, head], red where ablation hurts, with a dot on each ``marked`` (layer, head)."""
     layers, heads = effects.shape
     wide = layers > 1.5 * heads
@@ -61,7 +63,7 @@ def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_bette
     points = marked if wide else marked[:, ::-1]
     axes.scatter(points[:, 0], points[:, 1], s=14, c="black", edgecolors="white", linewidths=0.6)
     axes.set(xlabel=across, ylabel=down)
-    axes.set_title("• passes false-discovery control", loc="right", fontsize="small")
+    axes.set_title(f"• {legend}", loc="right", fontsize="small")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.grid(False)
@@ -69,8 +71,11 @@ def head_map(effects: np.ndarray, marked: np.ndarray, label: str, lower_is_bette
     return figure
 
 
-def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
-    """Means with intervals: a panel for each ``measure``, and a row for each ``condition``."""
+def whiskers(frame: pd.DataFrame, *, same_scale: bool, base: str | None = None) -> Picture:
+    """Means with intervals: a panel for each ``measure``, and a row for each ``condition``.
+
+    A row's dot is hollow if the interval of its difference from the ``base`` row includes zero.
+    """
     panels = list(frame.groupby("measure", sort=False))
     rows = len(panels[0][1])
     across, longest = min(3, len(panels)), max(map(len, frame["condition"]))
@@ -82,11 +87,23 @@ def whiskers(frame: pd.DataFrame, *, same_scale: bool) -> Picture:
     for axes, (measure, part) in zip(grid, panels, strict=False):
         axes.hlines(range(rows), part["low"], part["high"], color=COLOURS[1])
         axes.plot(part["mean"], range(rows), "o", color=COLOURS[1])
+        if "difference" in part:
+            alike = ((part["difference_low"] <= 0) & (part["difference_high"] >= 0)).to_numpy()
+            axes.plot(
+                part["mean"][alike], np.flatnonzero(alike), "o", color=COLOURS[1], markerfacecolor="white"
+            )
+            is_base = (part["condition"] == base).to_numpy()
+            axes.plot(part["mean"][is_base], np.flatnonzero(is_base), "D", color=COLOURS[0])
         if same_scale:
             axes.axvline(0, color="grey", linewidth=0.8)
         axes.set_yticks(range(rows), [literal(name) for name in part["condition"]])
         axes.set(xlabel=literal(measure), ylim=(rows - 0.5, -0.5))
         _tidy(axes)
+    if "difference" in frame:
+        figure.set_figheight(figure.get_figheight() + 0.25)
+        figure.suptitle(
+            "hollow: no clear paired difference from the diamond", fontsize="small", x=0.99, ha="right"
+        )
     return figure
 
 

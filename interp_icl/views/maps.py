@@ -113,7 +113,7 @@ def circuit(
     keys: dict[str, Any] = {
         "the path helps": (COLOURS[0], "-"),
         "it hurts": (COLOURS[1], "-"),
-        "within noise": ("grey", ":"),
+        "not significant": ("grey", ":"),
     }
     handles = [Line2D([], [], color=colour, linestyle=style, linewidth=2) for colour, style in keys.values()]
     title = f"widest edge: {largest:.2g} in {literal(metric)}; edges under 2% of it are left out"

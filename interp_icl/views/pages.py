@@ -88,5 +88,5 @@ def fragment(sections: Sequence[Section]) -> str:
 
 def page(title: str, sections: Sequence[Section], settings: dict[str, Any]) -> str:
     """A whole page."""
-    listing = json.dumps(settings, indent=2, ensure_ascii=False)
+    listing = json.dumps(settings, indent=2, ensure_ascii=False, default=str)
     return _TEMPLATES.get_template("page.html").render(_context(sections), title=title, settings=listing)

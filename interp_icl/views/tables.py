@@ -1,5 +1,6 @@
-"""Tables as text and as CSV."""
+"""Tables as text, as JSON data and as CSV."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,15 @@ def as_text(frame: pd.DataFrame) -> str:
     """A table for a terminal."""
     text: str = frame.astype(object).map(cell_text).to_string(index=False)
     return text
+
+
+def as_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows as JSON data, with every digit. JSON has no NaN and no infinity, so those are None."""
+
+    def plain(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return [{str(name): plain(value) for name, value in row.items()} for row in frame.to_dict("records")]
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

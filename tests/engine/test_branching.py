@@ -4,7 +4,7 @@ import torch
 
 import interp_icl as icl
 from interp_icl.engine.branching import _joined, score_versions
-from interp_icl.engine.metrics import EACH_LOGPROB
+from interp_icl.engine.readouts import EACH_LOGPROB
 from interp_icl.engine.sweep import Engine
 
 

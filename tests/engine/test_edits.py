@@ -30,7 +30,7 @@ def test_a_sweep_composes_with_a_standing_edit(llama):
     prompts = tiny.prompts(llama, shared=True)
     everywhere = prompts.select("all")
     with icl.editing(llama, icl.Edit("z", 1, [2])):
-        effects = icl.ablate_heads(llama, prompts)
+        effects = icl.ablate_heads(llama, prompts, method="zero")
     for head in [(0, 0), (1, 1), (1, 2), (2, 3)]:
         expected = tiny.plain_logprob(llama, prompts, tiny.setting_heads([(1, 2), head], everywhere))
         close(effects.baseline + effects.values[head], expected)
@@ -70,7 +70,7 @@ def test_the_callers_hooks_take_effect_and_stay(llama):
         return x / 2
 
     with llama.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", halve)]):
-        effects = icl.ablate_heads(llama, prompts, positions="last")
+        effects = icl.ablate_heads(llama, prompts, positions="last", method="zero")
         assert set(shapes) == {tuple(prompts.inputs.shape)}
         expected = tiny.plain_effects(llama, prompts, tiny.all_heads(llama), prompts.select("last"))
         assert len(set(shapes)) > 1

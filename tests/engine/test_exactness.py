@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tiny import close
 
 import interp_icl as icl
+from interp_icl.engine.metrics import LOGPROB
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import SITES
 
@@ -21,7 +22,7 @@ from interp_icl.models.anatomy import SITES
 def test_fast_path_equals_a_plain_loop(any_model, positions, shared):
     prompts = tiny.prompts(any_model, shared=shared)
     assert prompts.lengths.min() > 12 and prompts.scored.sum(1).max() > 1
-    effects = icl.ablate_heads(any_model, prompts, positions=positions)
+    effects = icl.ablate_heads(any_model, prompts, positions=positions, method="zero")
     expected = tiny.plain_effects(any_model, prompts, tiny.all_heads(any_model), prompts.select(positions))
     assert effects.settings["path"] == "fast" and expected.abs().max() > 0.01
     close(effects.values.flatten(0, 1), expected)
@@ -39,7 +40,7 @@ def test_pretrained_models(name, tolerance):
     for positions, shared in [("last", False), ("query", True), ("all", False)]:
         prompts = task.prompts(model, n=2, shots=4, shared=shared)
         effects = icl.ablate_heads(
-            model, prompts, positions=positions, heads=None if positions == "last" else heads
+            model, prompts, method="zero", positions=positions, heads=None if positions == "last" else heads
         )
         assert effects.settings["path"] == "fast"
         expected = tiny.plain_effects(model, prompts, heads, prompts.select(positions))
@@ -57,7 +58,7 @@ def test_other_architectures_run_the_plain_way_and_say_so(name):
     model = tiny.model(name)
     icl.evaluate(model, icl.token_prompts(model, [[5, 6, 7]], [[False, False, True]]))  # inside any window
     prompts = tiny.prompts(model)
-    effects = icl.ablate_heads(model, prompts, positions="last")
+    effects = icl.ablate_heads(model, prompts, positions="last", method="zero")
     assert effects.settings["path"].startswith("plain, because the fast path")
     close(
         effects.values.flatten(0, 1),
@@ -91,7 +92,7 @@ def test_every_site_matches_a_plain_hook(any_model):
         heads = [1] if site in "qkvz" else None
         variants = [[icl.Edit(site, layer, heads, where, "scale", -0.5)] for layer in (2, 0, 1)]
         engine = Engine(any_model)
-        values = engine.sweep(prompts, variants, None)
+        values = engine.sweep(prompts, variants, LOGPROB)
         assert engine.describe(prompts)["path"] == "fast"
         for [edit], found in zip(variants, values[1:], strict=True):
 
@@ -178,7 +179,7 @@ def test_variants_that_touch_different_tokens_share_one_sweep(any_model):
     expected = [
         tiny.plain_effects(any_model, prompts, [(2 - i % 3, 1)], mask) for i, mask in enumerate(masks)
     ]
-    found = Engine(any_model).sweep(prompts, variants, None)
+    found = Engine(any_model).sweep(prompts, variants, LOGPROB)
     close(found[1:] - found[0], torch.cat(expected))
 
 

@@ -4,7 +4,7 @@ import torch
 from tiny import close
 
 import interp_icl as icl
-from interp_icl.engine import metrics
+from interp_icl.engine import readouts
 from interp_icl.engine.placement import Batch
 from interp_icl.models.kernels import frozen_linear
 
@@ -15,14 +15,14 @@ def score(model, prompts, metric):
 
 def test_a_right_first_token_is_not_a_right_answer(llama):
     prompts = icl.text_prompts(llama, [([], "India", "New Delhi"), ([], "India", "New York")])
-    scored = metrics.Scored(Batch(prompts, torch.arange(2)), "cpu")
+    scored = readouts.Scored(Batch(prompts, torch.arange(2)), "cpu")
     assert scored.counts.tolist() == [2, 2] and scored.targets[0] == scored.targets[2]
     says_new_york = torch.nn.functional.one_hot(scored.targets[2:].repeat(2), 600).float()[None]
     for block in (600, 64):
-        outputs = metrics.Outputs(lambda columns: says_new_york[..., columns], 600, block)
-        assert metrics._accuracy(outputs, scored).tolist() == [[0, 1]]
+        outputs = readouts.Outputs(lambda tokens, columns: says_new_york[:, tokens, columns], 4, 600, block)
+        assert readouts._accuracy(outputs, scored).tolist() == [[0, 1]]
         expected = says_new_york[0].log_softmax(-1)[range(4), scored.targets].view(1, 2, 2).sum(-1)
-        close(metrics._logprob(outputs, scored), expected)
+        close(readouts._logprob(outputs, scored), expected)
 
 
 def test_accuracy_of_the_greedy_continuation(llama):
@@ -65,7 +65,7 @@ def test_kl_is_from_the_model_without_edits(llama):
             for h in ([], hooks)
         )
     expected = torch.nn.functional.kl_div(ablated, intact, log_target=True, reduction="sum")[None]
-    close(icl.ablate_heads(llama, prompt, metric="kl").values[1, 2], expected)
+    close(icl.ablate_heads(llama, prompt, metric="kl", method="zero").values[1, 2], expected)
     with icl.editing(llama, icl.Edit("z", 1, [2])):
         close(score(llama, prompt, "kl"), expected)
 
@@ -96,9 +96,3 @@ def test_the_fast_product_and_its_gradient(gelu, transposed):
     close(frozen_linear(x.detach(), weight, bias, gelu), expected, 1e-5)
     found = frozen_linear(x, weight, bias, gelu)
     close(torch.autograd.grad(found.square().sum(), x), torch.autograd.grad(expected.square().sum(), x), 1e-4)
-
-
-def test_a_choice_that_could_never_win_is_refused(llama):
-    prompts = icl.text_prompts(llama, [([("one", "1")], "ten", "10")])
-    with pytest.raises(ValueError, match="'1' begin those of '10'"):
-        icl.evaluate(llama, prompts, metric="label_accuracy")

@@ -77,11 +77,11 @@ def test_the_default_reference_carries_no_task_and_is_recorded(llama):
 def test_groups_are_ablated_together(llama):
     prompts = tiny.prompts(llama)
     result = icl.ablate_groups(
-        llama, prompts, {"three": HEADS, "all": tiny.all_heads(llama)}, positions="query"
+        llama, prompts, {"three": HEADS, "all": tiny.all_heads(llama)}, positions="query", method="zero"
     )
     ablated = tiny.plain_logprob(llama, prompts, tiny.setting_heads(HEADS, prompts.select("query")))
     close(result.values[0], ablated - result.baseline)
-    close(result.random[1], result.values[1].expand(5, -1))  # twelve random heads of twelve are all of them
+    close(result.random[1], result.values[1].expand(19, -1))  # twelve random heads of twelve are all of them
     assert result.random[0].std(0).min() > 0
 
 
@@ -106,14 +106,14 @@ def test_the_curve_is_measured_on_queries_that_did_not_rank(llama):
 
 def test_the_estimate_is_the_slope_towards_the_ablation(any_model):
     prompts = tiny.prompts(any_model)
-    estimate = icl.estimate_heads(any_model, prompts, positions="query", check=2, batch_size=3)
+    estimate = icl.estimate_heads(any_model, prompts, method="zero", positions="query", check=2, batch_size=3)
     for layer, head in HEADS:
         ends = []
         for scale in (0.99, 1.01):
             with icl.editing(any_model, icl.Edit("z", layer, [head], "query", "scale", scale)):
                 ends.append(icl.evaluate(any_model, prompts).values)
         close(estimate.values[layer, head], (ends[0] - ends[1]) / 0.02, 5e-3)
-    exact = icl.ablate_heads(any_model, prompts, positions="query", heads=estimate.top(2))
+    exact = icl.ablate_heads(any_model, prompts, method="zero", positions="query", heads=estimate.top(2))
     close(estimate.checked, exact.values)
     close(estimate.baseline, exact.baseline)
     assert estimate.estimate and not exact.estimate and "Estimated" in estimate.title()
@@ -160,6 +160,6 @@ def test_bad_arguments(llama, options, message):
 def test_bad_references(llama):
     prompts = tiny.prompts(llama)
     with pytest.raises(ValueError, match="uses none"):
-        icl.ablate_heads(llama, prompts, reference=prompts)
+        icl.ablate_heads(llama, prompts, method="zero", reference=prompts)
     with pytest.raises(ValueError, match="no label tokens"):
         icl.ablate_heads(llama, prompts, method="mean", positions="labels", reference=prompts.zero_shot())

@@ -81,7 +81,7 @@ def test_mlp_ablation(llama):
         return [("blocks.1.hook_mlp_out", lambda out, hook: out.index_fill(1, prompts.last[index], 0))]
 
     expected = tiny.plain_logprob(llama, prompts, hooks) - tiny.plain_logprob(llama, prompts)
-    close(icl.ablate_mlps(llama, prompts).values[0, 1, 0], expected)
+    close(icl.ablate_mlps(llama, prompts, method="zero").values[0, 1, 0], expected)
     own = icl.ablate_mlps(llama, prompts, method="resample", reference=prompts, positions=["labels", "query"])
     assert own.values.abs().max() < 1e-4
 
@@ -132,7 +132,9 @@ def test_path_patching_against_plain_hooks(positions):
     """The oracle patches the receiver's queries, keys and values, as Wang et al. do."""
     model = tiny.model("gpt2")
     prompts = tiny.prompts(model, n=3)
-    circuit = icl.patch_paths(model, prompts, [(0, 1), (1, 0), (2, 3)], positions=positions, memory_gb=1e-4)
+    circuit = icl.patch_paths(
+        model, prompts, [(0, 1), (1, 0), (2, 3)], positions=positions, memory_gb=1e-4, method="zero"
+    )
     intact = tiny.plain_logprob(model, prompts)
 
     def cut(index, sender):

@@ -88,7 +88,7 @@ def test_kept_heads_against_plain_hooks(llama):
     prompts = tiny.prompts(llama, n=8)
     pruning = icl.prune_heads(llama, prompts, 2, layers=[0, 2])
     assert [layer for layer, _ in pruning.kept] == [0, 0, 2, 2] and pruning.values.shape == (4, 4)
-    kept = icl.keep_heads(llama, prompts, pruning.heads)
+    kept = icl.keep_heads(llama, prompts, pruning.heads, method="zero")
     expected = tiny.plain_logprob(llama, prompts, tiny.setting_heads(kept.removed, prompts.real))
     close(kept.values[1], expected)
     with icl.without_heads(llama, kept.removed):

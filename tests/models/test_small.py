@@ -43,7 +43,10 @@ def error(model, prompts, hooks=()):
 def test_head_ablation_equals_plain_hooks(shape, queries, positions):
     model = icl.small_model(3, width=16, **shape)
     prompts = TASK.prompts(model, n=4, shots=3, queries=queries)
-    effects, where = icl.ablate_heads(model, prompts, positions=positions), prompts.select(positions)
+    effects, where = (
+        icl.ablate_heads(model, prompts, positions=positions, method="zero"),
+        prompts.select(positions),
+    )
     assert effects.settings["path"] == "fast" and effects.values.nan_to_num().abs().max() > 1e-3
     for layer, (count, _) in enumerate(model.original_model.shape.head_shapes()):
         assert effects.values[layer, count:].isnan().all() and model.blocks[layer].attn.W_O.shape[0] == count

@@ -75,6 +75,6 @@ def test_damaged_and_newer_files(report, tmp_path):
     (tmp_path / "result.safetensors").write_bytes((tmp_path / "result.safetensors").read_bytes()[:-9])
     with pytest.raises(ValueError, match="truncated"):
         icl.load_result(tmp_path)
-    (tmp_path / "result.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="format 2"):
+    (tmp_path / "result.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(ValueError, match="format 99"):
         icl.load_result(tmp_path)

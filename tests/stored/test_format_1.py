@@ -14,7 +14,7 @@ def test_the_run_gives_its_stored_results():
     model = icl.load_model(FOLDER / "run")
     prompts = icl.Run(FOLDER / "run").config.task.prompts(model, 16, 3)
     heads, probes, vector = (icl.load_result(FOLDER / name) for name in ("heads", "probes", "vector"))
-    close(icl.ablate_heads(model, prompts).values, heads.values)
+    close(icl.ablate_heads(model, prompts, method="zero").values, heads.values)
     close(icl.apply_probes(probes, model, prompts).errors[0], probes.errors[0], 1e-3)
     with vector.apply(model, prompts):
         assert (icl.evaluate(model, prompts).values != heads.baseline).any()

@@ -1,0 +1,64 @@
+"""Means, intervals and paired differences as the columns of a table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from interp_icl.results.statistics import Scale, bounds, excess_bounds
+
+Columns = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Summarises values [..., prompt] of one quantity, on prompts that ask these ``queries``."""
+
+    queries: Tensor | None
+    is_rate: bool = False
+
+    @property
+    def change_scale(self) -> Scale:
+        return "change in a rate" if self.is_rate else "number"
+
+    def level(self, values: Tensor, name: str, prefix: str = "") -> Columns:
+        """The means under ``name``, and ``low`` and ``high`` after ``prefix``."""
+        return _named(
+            values, bounds(values, self.queries, "rate" if self.is_rate else "number"), name, prefix
+        )
+
+    def change(self, values: Tensor, name: str, prefix: str = "") -> Columns:
+        """The same for differences in the quantity."""
+        return _named(values, bounds(values, self.queries, self.change_scale), name, prefix)
+
+    def differences(self, values: Tensor, base: int, draws: Mapping[int, Tensor] | None = None) -> Columns:
+        """Each condition [condition, ..., prompt] minus the one numbered ``base``, which itself gets NaN.
+
+        Args:
+            draws: For each condition that is a mean over random draws, those draws [draw, prompt].
+        """
+        gaps = values.double() - values[base]
+        gaps[base] = torch.nan
+        low, high = bounds(gaps, self.queries, self.change_scale)
+        for row, random in (draws or {}).items():
+            lead = excess_bounds(values[base], random, self.queries, self.change_scale)
+            low[row], high[row] = -lead[1], -lead[0]
+        return _named(gaps, (low, high), "difference", "difference_")
+
+
+def _named(values: Tensor, ends: tuple[Tensor, Tensor], name: str, prefix: str) -> Columns:
+    return {name: values.double().mean(-1), f"{prefix}low": ends[0], f"{prefix}high": ends[1]}
+
+
+def frame_of(columns: Columns) -> pd.DataFrame:
+    """A row for each entry of the columns, in the order of their axes."""
+    return pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()})
+
+
+def difference_note(base: str) -> str:
+    return (
+        f"'difference' is each row minus {base!r} on the same prompts. Compare by its interval, since two "
+        "rows' own intervals can overlap when their difference is clear."
+    )
