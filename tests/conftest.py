@@ -2,6 +2,7 @@ import pytest
 import tiny
 from hypothesis import settings
 
+from interp_icl.cli import common
 from interp_icl.cli.app import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -28,7 +29,19 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
+    """Runs a command line. It also checks that the command had reserved every part that it delivers."""
     monkeypatch.chdir(tmp_path)
+    deliver = common.deliver
+
+    def checking(job, parts, *rest):
+        def checked():
+            report = job()
+            assert set(report.results) <= set(parts)
+            return report
+
+        deliver(checked, parts, *rest)
+
+    monkeypatch.setattr(common, "deliver", checking)
 
     def run(line):
         with pytest.raises(SystemExit) as stop:

@@ -108,6 +108,8 @@ def adapted(
         return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
 
     with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):
-        batches = engine.planner.plain(longest, len(model.blocks) * (2 + shots // 8), reads)
+        depth = len(model.blocks)
+        unembedded = 2 * (1 if sizes is None else depth)  # with their gradients
+        batches = engine.planner.plain(longest, depth * (2 + shots // 8), reads, unembedded)
         found = engine.dispatch(asked, map(Piece, batches), work, (prompts, rate, sizes), reads=reads)[0]
     return found[:, shots:].squeeze(1).clone(), found[:, :shots]

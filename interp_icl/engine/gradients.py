@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from interp_icl.engine.borrowing import faster_forwards, replaced
+from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
 from interp_icl.engine.dispatch import Found, Piece
 from interp_icl.engine.edits import Edit, fitted
 from interp_icl.engine.finite import require_finite
@@ -54,15 +55,20 @@ def gradients(
     def work(piece: Piece, advance: Callable[[float], None]) -> Found:
         batch = Batch(prompts, piece.ids)
         editor = _Tapping(model, batch, engine.standing, [], reads)
-        with torch.enable_grad(), replaced(faster_forwards(engine.modules)):
+        recomputed = () if engine.planner.keeps_all_blocks(batch.prompts) else model.blocks
+        blocks = {block: partial(checkpoint, block.forward, use_reentrant=False) for block in recomputed}
+        with torch.enable_grad(), replaced({**faster_forwards(engine.modules), **blocks}):
             values = readout.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
             editor.finish()
             if not values.requires_grad:
                 raise ValueError("The metric is not differentiable.")
-            totals, taps = values.reshape(len(values), -1).sum(0).unbind(), list(editor.taps.values())
-            found = [torch.autograd.grad(t, taps, retain_graph=t is not totals[-1]) for t in totals]
-        activations = {place: tap.detach() for place, tap in editor.taps.items()}
-        slopes = [dict(zip(editor.taps, own, strict=True)) for own in found]
+            totals, taps = values.reshape(len(values), -1).sum(0).unbind(), dict(editor.taps)
+            with hooked(editor.hooks()):  # for the blocks that are computed again
+                found = [
+                    torch.autograd.grad(t, [*taps.values()], retain_graph=t is not totals[-1]) for t in totals
+                ]
+        activations = {place: tap.detach() for place, tap in taps.items()}
+        slopes = [dict(zip(taps, own, strict=True)) for own in found]
         advance(1)
         require_finite(values, "The metric's values")
         summary = summarise(batch, values.detach(), activations, slopes)

@@ -93,20 +93,33 @@ class Planner:
             for start in range(0, max(1, len(variants)), step):
                 yield ids, range(start, min(start + step, len(variants)))
 
-    def plain(self, prompts: Prompts, layers_kept: int, reads: Reads | None) -> Iterator[Tensor]:
-        """Batches for ordinary passes that hold the insides of ``layers_kept`` blocks at once."""
+    def plain(
+        self, prompts: Prompts, layers_kept: int, reads: Reads | None, unembedded: int = 1
+    ) -> Iterator[Tensor]:
+        """Batches for ordinary passes that hold the insides of ``layers_kept`` blocks at once.
+
+        Args:
+            unembedded: How many states of each scored token are unembedded.
+        """
         lengths = prompts.lengths
         pairs = self.item * self.cfg.n_heads * lengths**2
         memory = (
-            layers_kept * (lengths * self.token_bytes + 4 * pairs)
-            + lengths * self.item * self.width * self.cfg.n_layers
+            layers_kept * self._in_one_block(lengths) + lengths * self.item * self.width * self.cfg.n_layers
         )
         for site, _ in reads.places if reads and not reads.summarise else ():
             memory += pairs if site in PAIR_SITES else lengths * self.item * self.width
         # Every prompt is unembedded at each position where any prompt of its batch is scored.
-        memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes
+        memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes * unembedded
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
         return self.batches(lengths, limits)
+
+    def _in_one_block(self, lengths: Tensor) -> Tensor:
+        """The most bytes that an ordinary pass through a block holds [prompt]."""
+        return lengths * self.token_bytes + 4 * self.item * self.cfg.n_heads * lengths**2
+
+    def keeps_all_blocks(self, prompts: Prompts) -> bool:
+        """Whether a backward pass fits if each block's insides are kept. It saves about half of them."""
+        return bool(self.cfg.n_layers * self._in_one_block(prompts.lengths).sum() / 2 <= self.budget)
 
     def holding_outputs(self, prompts: Prompts, copies: int) -> list[Tensor]:
         """Runs of prompts of which that many copies of all outputs fit in half of the budget."""

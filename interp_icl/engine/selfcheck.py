@@ -22,6 +22,7 @@ from interp_icl.prompts.schemes import kept_tokens
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
 
 _LONGEST = 600
+_ENDS = 64  # the tokens at each end of a prompt that a short check keeps
 _UNLIMITED_RANGE = ("gpt2", "gpt_neox", "gptj", "llama", "qwen2", "qwen3")
 
 _honours: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -44,13 +45,15 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     checked, problem = verdicts.get(state, (0, None))
     if problem is None and checked < int(lengths.max()):
         longest, covers = prompts[int(lengths.argmax())], int(lengths.max())
-        shots = int(longest.shots)
+        shots, keep = int(longest.shots), longest.real
         if _has_unlimited_range(model):
-            shots, covers = 2, sys.maxsize
+            keep = keep & (longest.demos < 2)
+            from_start, from_end = keep.cumsum(1), keep.flip(1).cumsum(1).flip(1)
+            keep, covers = keep & (from_start.minimum(from_end) <= _ENDS), sys.maxsize
         elif prompts.rule and covers > _LONGEST:  # the plain way is quadratic in memory
-            shots = shots * _LONGEST // covers
-        if shots < longest.shots and longest.mask is None:
-            longest = kept_tokens(longest, longest.real & (longest.demos < shots), longest.sides)
+            keep = keep & (longest.demos < shots * _LONGEST // covers)
+        if longest.mask is None and not torch.equal(keep, longest.real):
+            longest = kept_tokens(longest, keep, longest.sides)
         problem = _compare(model, modules, longest)
         verdicts[state] = covers, problem
     return problem

@@ -52,15 +52,12 @@ def bounds(values: Tensor, queries: Tensor | None = None, scale: Scale = "number
     if scale == "rate":
         return _clopper_pearson(values.mean(-1), _effective_count(values, queries))
     terms = by_query(values, queries)
+    if scale == "change in a rate":
+        return _bounded_change(terms, _effective_count(values, queries))
     rows = terms.reshape(-1, terms.shape[-1])
     ends = torch.cat([_studentised(part) for part in rows.split(_ROWS_AT_ONCE)])
     low, high = ends.reshape(*terms.shape[:-1], 2).unbind(-1)
-    if scale == "number":
-        return low, high
-    # This share of all queries could change either way without one of them being in the sample.
-    unseen = 1 - _TAIL ** (1 / _effective_count(values, queries))
-    mean = values.mean(-1)
-    return low.minimum(mean - unseen).clamp(min=-1), high.maximum(mean + unseen).clamp(max=1)
+    return low, high
 
 
 def by_query(values: Tensor, queries: Tensor | None) -> Tensor:
@@ -87,6 +84,16 @@ def _clopper_pearson(rate: Tensor, count: float) -> tuple[Tensor, Tensor]:
     low = np.where(hits == 0, 0, stats.beta.ppf(_TAIL, hits, misses + 1))
     high = np.where(misses == 0, 1, stats.beta.ppf(1 - _TAIL, hits + 1, misses))
     return torch.from_numpy(low), torch.from_numpy(high)
+
+
+def _bounded_change(terms: Tensor, count: float) -> tuple[Tensor, Tensor]:
+    """Student's interval, widened by the share of queries that could change and yet all be missed."""
+    mean, n = terms.mean(-1), terms.shape[-1]
+    if n < 2:
+        return mean * torch.nan, mean * torch.nan
+    unseen = 1 - _TAIL ** (1 / count)
+    reach = (_student(n) ** 2 * terms.var(-1) / n + unseen**2).sqrt()
+    return (mean - reach).clamp(min=-1), (mean + reach).clamp(max=1)
 
 
 def _resamples(n: int) -> Iterator[Tensor]:
@@ -151,7 +158,8 @@ def excess_bounds(
     mean = excess.mean(-1)
     low, high = bounds(excess, queries, scale)
     below, above = one_draw_reach(random.double().mean(-1))
-    return mean - torch.hypot(mean - low, above), mean + torch.hypot(high - mean, below)
+    low, high = mean - torch.hypot(mean - low, above), mean + torch.hypot(high - mean, below)
+    return (low, high) if scale == "number" else (low.clamp(min=-1), high.clamp(max=1))
 
 
 def ratio_terms(top: Tensor, bottom: Tensor) -> Tensor:

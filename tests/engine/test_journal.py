@@ -3,6 +3,7 @@
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -111,3 +112,18 @@ def test_a_command_resumes_from_its_out_folder(command, model_folder, tmp_path):
     assert code == 0 and rest == whole[2:] and "Resuming" in messages
     assert torch.equal(icl.load_result("out").values, icl.load_result("whole").values)
     assert not (tmp_path / "out" / ".progress").exists()
+
+
+def test_arrays_that_differ_only_in_the_middle_are_other_edits(llama, tmp_path):
+    first, second = np.zeros((2, 4, 12))
+    second[2, 6] = 5
+
+    def sweep(value):
+        with icl.editing(llama, icl.Edit("z", 0, operation="add", value=value)):
+            return icl.ablate_heads(llama, tiny.prompts(llama), method="zero").values
+
+    with np.printoptions(threshold=4, edgeitems=1), icl.resumable(tmp_path):
+        assert repr(first) == repr(second)
+        found = [sweep(first), sweep(second)]
+    tiny.close(found[1], sweep(torch.from_numpy(second)))
+    assert (found[0] - found[1]).abs().max() > 1e-2

@@ -96,3 +96,53 @@ def test_the_fast_product_and_its_gradient(gelu, transposed):
     close(frozen_linear(x.detach(), weight, bias, gelu), expected, 1e-5)
     found = frozen_linear(x, weight, bias, gelu)
     close(torch.autograd.grad(found.square().sum(), x), torch.autograd.grad(expected.square().sum(), x), 1e-4)
+
+
+def cross_entropy(logits, targets):
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
+def test_a_loss_ranks_heads_as_logprob_does(llama):
+    prompts = tiny.prompts(llama)
+    expected = icl.ablate_heads(llama, prompts).top(12)
+    for metric in (cross_entropy, icl.Metric(cross_entropy), icl.Metric(cross_entropy, lower_is_better=True)):
+        assert icl.ablate_heads(llama, prompts, metric=metric).top(12) == expected
+    stated = icl.Metric(cross_entropy, lower_is_better=False)
+    assert icl.ablate_heads(llama, prompts, metric=stated).top(12) == expected[::-1]
+    assert not icl.evaluate(llama, prompts, metric=lambda logits, _: logits[0, 1]).settings["lower_is_better"]
+
+
+def test_a_regression_loss_is_known_as_one():
+    model = icl.small_model(3)
+    prompts = icl.RegressionTask(dim=3).prompts(model, 8)
+    for sign in (1, -1):
+        found = icl.evaluate(
+            model, prompts, metric=lambda y, target, sign=sign: sign * (y[:, 0] - target).abs().sum()
+        )
+        assert found.settings["lower_is_better"] == (sign > 0)
+
+
+def test_a_metrics_name_says_nothing_about_it(llama):
+    def accuracy_pct(logits, targets):
+        return 100 * (logits[0, 1] > logits[0, 2])
+
+    prompts = tiny.prompts(llama, n=30)
+    found = icl.evaluate(llama, prompts, metric=accuracy_pct)
+    assert 1 < found.interval[0] < found.mean < found.interval[1]
+    always = icl.evaluate(llama, prompts, metric=icl.Metric(lambda *_: 1, rate=True))
+    assert always.interval == pytest.approx((0.025 ** (1 / 30), 1))
+    with pytest.raises(ValueError, match="said to be a rate, but gave 100"):
+        icl.evaluate(llama, prompts, metric=icl.Metric(accuracy_pct, rate=True))
+
+
+def test_signed_changes_in_accuracy_keep_their_sign_over_training(tmp_path):
+    run = icl.train(icl.TrainConfig.preset("concepts", steps=30, checkpoint_every=30), tmp_path)
+    prompts = run.config.task.prompts(icl.load_model(run), 32, 4)
+    frame = icl.over_checkpoints(
+        run, lambda own: icl.ablate_heads(own, prompts, method="zero", metric="accuracy")
+    ).to_frame()
+    assert (frame["mean"] < 0).any() and (
+        (frame["low"] < frame["mean"]) & (frame["mean"] < frame["high"])
+    ).all()
+    levels = icl.over_checkpoints(run, lambda own: icl.evaluate(own, prompts, metric="accuracy"))
+    close(torch.tensor(levels.to_frame()["low"]), icl.interval(levels.values[0] > 0)[0])

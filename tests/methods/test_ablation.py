@@ -163,3 +163,44 @@ def test_bad_references(llama):
         icl.ablate_heads(llama, prompts, method="zero", reference=prompts)
     with pytest.raises(ValueError, match="no label tokens"):
         icl.ablate_heads(llama, prompts, method="mean", positions="labels", reference=prompts.zero_shot())
+
+
+def test_the_default_is_the_mean_and_pruning_removes(llama):
+    prompts = tiny.prompts(llama)
+    results = [
+        job(llama, prompts)
+        for job in (icl.ablate_heads, icl.estimate_heads, icl.ablate_mlps, icl.head_shares)
+    ]
+    results += [job(llama, prompts, HEADS) for job in (icl.keep_heads, icl.patch_paths)]
+    results.append(icl.study_circuit(llama, prompts, 1)["circuit"])
+    assert {result.settings["method"] for result in results} == {"mean"}
+    assert icl.prune_heads(llama, prompts).settings["method"] == "zero"
+
+
+def test_prompts_without_demonstrations_are_their_own_reference(llama):
+    prompts = icl.free_text_prompts(llama, [[f"Q: {word}", " yes"] for word in ("hot", "cold", "up", "hot")])
+    effects = icl.ablate_heads(llama, prompts)
+    close(effects.values, icl.ablate_heads(llama, prompts, reference=prompts).values, 0)
+    assert "the prompts themselves" in repr(effects)
+    assert icl.ablate_heads(llama, prompts, method="resample").values.abs().amax((0, 1)).min() > 1e-3
+    with pytest.raises(ValueError, match="single query"):
+        icl.ablate_heads(llama, prompts[0])
+
+
+def test_one_regression_prompt_has_a_reference():
+    model = icl.small_model(3)
+    assert icl.ablate_heads(model, icl.RegressionTask(dim=3).prompts(model, 1)).values.abs().min() > 0
+
+
+def test_effects_of_another_function_or_other_weights_are_refused(llama):
+    prompts = tiny.prompts(llama)
+    first, second = (lambda logits, _, token=token: logits[0, token] for token in (3, 4))
+    effects = icl.ablate_heads(llama, prompts, metric=first)
+    assert icl.ablate_top_heads(llama, prompts, 1, effects=effects, metric=first).heads
+    with pytest.raises(ValueError, match="another metric function"):
+        icl.ablate_top_heads(llama, prompts, 1, effects=effects, metric=second)
+    source = tiny.hf_model("llama")
+    source.model.layers[1].mlp.up_proj.weight.data[5, 7] += 1e-3
+    other = icl.load_model(source, tokenizer=tiny.tokenizer())
+    with pytest.raises(ValueError, match="other weights"):
+        icl.ablate_top_heads(other, prompts, 1, effects=effects, metric=first)

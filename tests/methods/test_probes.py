@@ -151,3 +151,19 @@ def test_saved_probes_apply_again(tmp_path):
 def test_bad_targets(count, target, message):
     with pytest.raises(ValueError, match=message):
         icl.probe_layers(MODEL, PROMPTS[:count], target)
+
+
+def test_applied_probes_leave_out_the_queries_that_they_were_fitted_to(llama):
+    prompts, fresh = tiny.prompts(llama, n=60), tiny.prompts(llama, n=60, seed=1)
+    lengths = {pair: float(len(pair[0])) for pair in icl.TextTask.builtin("antonym").pairs}
+    probes = icl.probe_layers(llama, prompts, lengths)
+    fitted = {
+        item.query for item, group in zip(prompts.origin.items, probes.groups, strict=True) if group < 0
+    }
+    applied = icl.apply_probes(probes, llama, fresh, lengths)
+    repeated = [item.query in fitted for item in fresh.origin.items]
+    assert any(repeated) and (applied.groups < 0).tolist() == repeated
+    assert f"{sum(repeated)} with a fitted query are left out" in applied.notes()[0]
+    tiny.close(icl.apply_probes(probes, llama, prompts, lengths).scores, probes.scores)
+    with pytest.raises(ValueError, match="too few to score"):
+        icl.apply_probes(probes, llama, prompts[probes.groups < 0], lengths)

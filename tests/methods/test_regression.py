@@ -5,6 +5,7 @@ import torch
 from tiny import close
 
 import interp_icl as icl
+from interp_icl.methods.regression import tuning_examples
 
 
 @pytest.mark.parametrize("shape", [{"layout": "separate"}, {"layout": "merged", "scheme": "context"}])
@@ -64,3 +65,12 @@ def test_a_hand_set_mask_is_never_dropped():
     assert torch.allclose(
         curves.values[0, -1].float() * 3, icl.evaluate(model, prompts, scheme="context").values
     )
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_learners_are_tuned_on_the_kind_of_task_that_is_scored(seen):
+    task = icl.RegressionTask(dim=3, pool=2)
+    prompts = task.prompts(icl.small_model(3), 16, 4, seen=seen)
+    practice = tuning_examples(prompts, None)
+    assert len(practice.parameters["w"].unique(dim=0)) == (2 if seen else 256)
+    assert not torch.isin(practice.xs, prompts.xs).any()

@@ -200,3 +200,24 @@ def test_attention_variants_follow_their_formulas(variant):
     weights[-1] -= 0.3 * {"regularised": weights[-1], "diagonal": 1}.get(variant, 0)
     close(z[-1], weights @ v)
     close(icl.evaluate(model, prompts).values, error(model, prompts))
+
+
+@pytest.mark.parametrize("scheme", ["causal", "context", "prefix", "bag", "invicl", "causal/symmetric"])
+@pytest.mark.parametrize("layout", ["separate", "paired", "merged"])
+@pytest.mark.parametrize(("shots", "queries"), [(0, 1), (3, 1), (3, 2)])
+def test_a_direct_call_applies_the_models_own_scheme(scheme, layout, shots, queries):
+    model = icl.small_model(3, width=16, scheme=scheme, layout=layout, positions=32)
+    prompts = TASK.prompts(model, n=3, shots=shots, queries=queries)
+    expected = icl.evaluate(model, prompts).values
+    padding = {"attention_mask": torch.ones_like(prompts.roles)}
+    for given_too in ({}, padding, {"position_ids": prompts.positions}):
+        outputs = model.run_with_cache(prompts.inputs, **given_too)[0][..., 0]
+        close((outputs - prompts.targets)[prompts.scored].square().view(3, -1).mean(1), expected)
+
+
+def test_inputs_of_no_known_layout_are_causal_only_for_a_causal_model():
+    inputs = torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0))
+    causal = icl.small_model(3)
+    close(causal(inputs)[:, :4], causal(inputs[:, :4]))
+    with pytest.raises(ValueError, match="under the context scheme"):
+        icl.small_model(3, scheme="context")(inputs)
