@@ -137,7 +137,7 @@ def test_a_metrics_name_says_nothing_about_it(llama):
 
 def test_signed_changes_in_accuracy_keep_their_sign_over_training(tmp_path):
     run = icl.train(icl.TrainConfig.preset("concepts", steps=30, checkpoint_every=30), tmp_path)
-    prompts = run.config.task.prompts(icl.load_model(run), 32, 4)
+    prompts = run.config.task.prompts(icl.load_model(run), 256, 10)
     frame = icl.over_checkpoints(
         run, lambda own: icl.ablate_heads(own, prompts, method="zero", metric="accuracy")
     ).to_frame()
