@@ -13,11 +13,13 @@ from sklearn.kernel_ridge import KernelRidge
 from training import step_seconds
 
 import interp_icl as icl
+from interp_icl.methods.ablation import RANDOM_DRAWS
 from interp_icl.prompts.digits import digit_prompts
 from interp_icl.tasks.bandit import bandit_prompts
 
 Z, STATE, PATTERN = "attn.hook_z", "hook_out", "attn.hook_pattern"
 QKV = "attn.hook_q", "attn.hook_k", "attn.hook_v", Z
+SETS = 1 + RANDOM_DRAWS  # a set of heads, and its random controls
 TEMPLATE = "{x}: {y}\n"
 FEATURES = 16, 64, 256, 1024, 4096
 SHAPE = {"width": 96, "layers": 6, "heads": 4}
@@ -116,9 +118,15 @@ def _controls(c: Case) -> float:
     return c.passes(2) + c.bare()
 
 
+def _means(c: Case) -> float:
+    return c.passes(1, Z)
+
+
 def _head_study(c: Case) -> float:
-    """The sweep; on half of the prompts, ten sets with five random ones each, and ten heads twice."""
-    return c.passes(1 + c.heads + (60 + 21) / 2) + _controls(c) + c.passes(1 / c.n, PATTERN)
+    """The means and the sweep; on half of the prompts, ten sets with their random ones, ten heads twice."""
+    return (
+        _means(c) + c.passes(1 + c.heads + (10 * SETS + 21) / 2) + _controls(c) + c.passes(1 / c.n, PATTERN)
+    )
 
 
 def _paths(c: Case, heads: int) -> float:
@@ -136,8 +144,8 @@ def _patching(c: Case, variants: int, kept: str) -> float:
 
 def _circuit(c: Case) -> float:
     ranking = plain.backward(c.model, c.prompts) + c.passes(24)
-    on_half = ranking + _paths(c, 6) + c.passes(8) + c.passes(1, PATTERN)
-    by_layer = _patching(c, 3 * c.layers, STATE) + c.passes(6 * c.layers)
+    on_half = ranking + _paths(c, 6) + c.passes(2 + SETS) + c.passes(1, PATTERN)
+    by_layer = _patching(c, 3 * c.layers, STATE) + c.passes(6 * c.layers) + _means(c)
     return on_half / 2 + _controls(c) + _head_scores(c) + c.passes(2, Z) + _patching(c, c.heads, Z) + by_layer
 
 
@@ -223,7 +231,7 @@ def _matching(c: Case) -> float:
 
 
 def _pruning(c: Case) -> float:
-    return c.passes((1 + c.heads + 9) / 2)
+    return c.passes((1 + c.heads + 3 + SETS) / 2)
 
 
 def _training(c: Case) -> float:
@@ -256,6 +264,7 @@ def _in_new_folder(job: Callable[[Case, Path], Any]) -> Callable[[Case], Any]:
 
 
 LAST, SOME, FOUR = {"positions": "last"}, {"heads": lambda c: c.some(8)}, {"heads": lambda c: c.some(4)}
+ZERO = {"method": "zero"}
 STEPS: dict[str, Any] = {"unit": "{n} steps", "model": "linear"}
 LINEAR: dict[str, Any] = {"model": "linear"}
 CONCEPTS: dict[str, Any] = {"model": "concepts"}
@@ -264,31 +273,36 @@ JOBS = [
     Job("evaluate", prompts(2), Case.passes),
     Job("evaluate_controls", shots(4), _controls),
     Job("generate", prompts(2), lambda c: plain.generate(c.model, c.prompts, 8)),
-    Job("ablate_heads", prompts(2), lambda c: c.passes(1 + c.heads), LAST, note="last"),
-    Job("ablate_heads", shots(2), lambda c: c.passes(9), SOME, note="all, 8 heads"),
+    Job("ablate_heads", prompts(2), lambda c: c.passes(1 + c.heads), LAST | ZERO, note="last, zero"),
+    Job("ablate_heads", shots(2), lambda c: c.passes(9), SOME | ZERO, note="all, 8 heads, zero"),
     Job(
         "ablate_heads",
         shots(2),
         lambda c: c.passes(2 + c.heads),
-        LAST | {"method": "mean"},
+        LAST,
         note="last, mean",
     ),
-    Job("estimate_heads", prompts(1), lambda c: plain.backward(c.model, c.prompts), {"check": 0}),
-    Job("ablate_groups", shots(2), lambda c: c.passes(7), {"groups": lambda c: {"g": c.some(4)}} | LAST),
-    Job("ablate_top_heads", shots(2), lambda c: c.passes((62 + c.heads) / 2), LAST),
+    Job("estimate_heads", prompts(1), lambda c: _means(c) + plain.backward(c.model, c.prompts), {"check": 0}),
+    Job(
+        "ablate_groups",
+        shots(2),
+        lambda c: _means(c) + c.passes(1 + SETS),
+        {"groups": lambda c: {"g": c.some(4)}} | LAST,
+    ),
+    Job("ablate_top_heads", shots(2), lambda c: _means(c) + c.passes((2 + 10 * SETS + c.heads) / 2), LAST),
     Job("study_heads", shots(4), _head_study, command="ablate --positions last"),
     Job("attention_patterns", shots(1), lambda c: c.passes(7 / 8, PATTERN), FOUR),
     Job("score_heads", prompts(1), _head_scores),
     Job("attention_shares", shots(4), lambda c: c.passes(7 / 8, PATTERN), FOUR),
     Job("attribute_logits", shots(4), lambda c: c.passes(2, Z, "hook_mlp_out")),
-    Job("ablate_mlps", shots(2), lambda c: c.passes(2 + 2 * c.layers)),
+    Job("ablate_mlps", shots(2), lambda c: c.passes(3 + 2 * c.layers)),
     Job("knock_out", shots(2), lambda c: c.passes(2 + 4 * c.layers)),
     Job("patch_layers", shots(1), lambda c: _patching(c, 3 * c.layers, STATE)),
     Job("patch_heads", shots(2), lambda c: _patching(c, c.heads, Z)),
     Job("patch_paths", shots(1), lambda c: _paths(c, 4), FOUR | {"method": "resample"}),
-    Job("keep_heads", shots(2), lambda c: c.passes(8), FOUR | LAST),
+    Job("keep_heads", shots(2), lambda c: _means(c) + c.passes(2 + SETS), FOUR | LAST),
     Job("prune_heads", shots(2), _pruning, LAST),
-    Job("head_shares", shots(2), lambda c: c.passes(1 + c.heads), LAST),
+    Job("head_shares", shots(2), lambda c: _means(c) + c.passes(1 + c.heads), LAST),
     Job("study_circuit", shots(2), _circuit, command="circuits"),
     Job("hidden_states", shots(4), lambda c: c.passes(1, STATE)),
     Job("probe_layers", shots(16), _probes, command="probe"),

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -147,4 +148,18 @@ def _text_tasks(name: str | None, others: tuple[str, ...], reading: dict[str, An
     options = [{key: value for key, value in reading.items() if describes(key, own)} for own in sources]
     for unused in set(reading).difference(*options):  # the reader says why it does not fit
         options[0][unused] = reading[unused]
-    return [icl.TextTask.named(source, **own) for source, own in zip(sources, options, strict=True)]
+    further = [_further_task(source, own) for source, own in zip(others, options[1:], strict=True)]
+    return [icl.TextTask.named(name, **options[0]), *further]
+
+
+def _further_task(source: str, reading: dict[str, Any]) -> Any:
+    """A file that names its columns input and output is read by those, unless it has the given ones."""
+    from interp_icl.tasks.pair_files import has_usual_columns
+
+    sheet = {"sheet": reading["sheet"]} if "sheet" in reading else {}
+    if reading == sheet or not has_usual_columns(Path(source), **sheet):
+        return icl.TextTask.named(source, **reading)
+    if "columns" in reading:
+        with suppress(ValueError):
+            return icl.TextTask.named(source, **reading)
+    return icl.TextTask.named(source, **sheet)

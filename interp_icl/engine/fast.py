@@ -68,14 +68,16 @@ class Layers:
         editor.focus(who, work.tokens)
         hidden = editor.visit(("resid_pre", layer), hidden)
         qkv = self.blocks.project(layer, hidden, self._index(work.rows, who))
+        if who is None:  # on short prompts, the fused attention kernel takes NaN scores for hidden ones
+            for part in qkv[:2]:
+                require_finite(part, f"The queries or keys of layer {layer}")
         z = work.attend(self.blocks, layer, qkv, kept, editor.due(("scores", layer)))
         if who is None and (reads := editor.reads):
             attending = Attending(self.blocks, self.layout, layer, qkv)
             if ("pattern", layer) in reads.places:
                 editor.keep_pattern(layer, attending.patterns_at(editor.batch.select(reads.positions)))
             if reads.watch:
-                for part in qkv:
-                    require_finite(part, f"The queries, keys or values of layer {layer}")
+                require_finite(qkv[2], f"The values of layer {layer}")
                 editor.kept |= {(name, layer): found for name, found in reads.watch(attending).items()}
             if reads.attention:
                 z = reads.attention(attending).transpose(1, 2).flatten(0, 1)[work.out_tokens].to(z)

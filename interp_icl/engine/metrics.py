@@ -31,7 +31,7 @@ class Metric:
         function: From one prompt's outputs [scored position, output] and targets to one number.
         lower_is_better: By default the function is tried on right and on wrong outputs, to see which way it
             moves. If it does not move one way, higher is better.
-        rate: Whether its values are 0 or 1. Means then get exact intervals.
+        rate: Whether its values are 0 or 1. Means then get exact intervals. Booleans need no declaring.
         smooth: Whether it has useful gradients.
         smallest_effect: The size that an effect must clearly pass to be significant. By default that is 5%
             of the largest effect in a result.
@@ -49,6 +49,9 @@ class Metric:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ValueError(f"A Metric takes a function of outputs and targets, not {self.function!r}.")
+        for name in ("lower_is_better", "rate", "smooth"):
+            if getattr(self, name) not in (True, False, None):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.smallest_effect is not None:
             not_negative("smallest_effect", self.smallest_effect)
         if not self.name:
@@ -77,19 +80,19 @@ class Metric:
         counts, whole = scored.counts.tolist(), outputs.whole
         require_finite(whole, "The model's outputs")  # a comparison in the function would hide a NaN
         values = [
-            self._of_one(own, targets)
+            self._of_one(own, targets).to(whole)
             for variant in whole
             for own, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
         ]
         return torch.stack(values).view(len(whole), len(counts))
 
     def _of_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        value = torch.as_tensor(self.function(outputs, targets)).to(outputs).squeeze()
+        value = torch.as_tensor(self.function(outputs, targets)).squeeze()
         if value.ndim:
             raise ValueError(
                 "A metric function gets one prompt's outputs and targets, and returns one number."
             )
-        if self.rate and not 0 <= value <= 1:
+        if self.rate and not 0 <= float(value) <= 1:
             raise ValueError(f"The metric {self.name} is said to be a rate, but gave {float(value):g}.")
         return value
 
@@ -190,14 +193,17 @@ def resolved(metric: MetricLike, prompts: Prompts, model: Any) -> Metric:
         error_of_zero = float(prompts.targets[prompts.scored].square().mean())
         return replace(metric, smallest_effect=_SHARE_OF_TARGETS * error_of_zero)
     if metric.lower_is_better is None:
-        return replace(metric, lower_is_better=_falls_when_right(metric, prompts, model))
+        tried = _on_right_and_wrong(metric, prompts, model)
+        changes = [float(right) - float(wrong) for right, wrong in tried]
+        falls = any(change < 0 for change in changes) and not any(change > 0 for change in changes)
+        return replace(metric, lower_is_better=falls, rate=metric.rate or tried[0][0].dtype == torch.bool)
     return metric
 
 
 @torch.no_grad()
-def _falls_when_right(metric: Metric, prompts: Prompts, model: Any) -> bool:
-    """Whether a function gives less for made-up outputs that are right than for ones that are wrong."""
-    generator, weight, changes = torch.Generator().manual_seed(0), weight_like(model), []
+def _on_right_and_wrong(metric: Metric, prompts: Prompts, model: Any) -> list[list[Tensor]]:
+    """For some prompts, what a function gives for made-up outputs that are right, and that are wrong."""
+    generator, weight, tried = torch.Generator().manual_seed(0), weight_like(model), []
     for index in range(min(len(prompts), _TRIED_PROMPTS)):
         targets = prompts.targets[index][prompts.scored[index]].to(weight.device)
         noise = torch.randn(1, output_count(model), generator=generator).to(widen(weight[:0]))
@@ -208,9 +214,9 @@ def _falls_when_right(metric: Metric, prompts: Prompts, model: Any) -> bool:
                 outputs = (targets + miss)[:, None].to(noise)
             else:
                 outputs = noise.repeat(len(targets), 1).scatter_(1, targets[:, None], 15 if right else -15)
-            values.append(float(metric._of_one(outputs, targets)))
-        changes.append(values[0] - values[1])
-    return any(change < 0 for change in changes) and not any(change > 0 for change in changes)
+            values.append(metric._of_one(outputs, targets))
+        tried.append(values)
+    return tried
 
 
 def measured_together(run: Run, prompts: Prompts, metrics: Sequence[Metric]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp_icl.checks import one_of, positive, whole_number
 from interp_icl.learners import linear, nonlinear
 
+MAX_STEPS = 1_000_000
 _DIVERGED = 100  # times the error of predicting zero
 _CHUNK_NUMBERS = 2**20  # prompts go through a learner in groups of about this size, to stay in the cache
 
@@ -72,13 +73,13 @@ def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
 
 
 def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
-    descend = partial(weights, steps=whole_number("steps", steps, 1), relative=relative)
+    descend = partial(weights, steps=whole_number("steps", steps, 1, MAX_STEPS), relative=relative)
     rates = (*_powers(-2, 0, 4), 1.4, 1.8) if relative else _powers(-4, 0, 16)
     return Learner(_counted(name, steps), _linear(descend), rates, margin=0 if relative else 2)
 
 
 def _counted(name: str, steps: int) -> str:
-    return f"{name}, {whole_number('steps', steps, 1)} step{'s' * (steps > 1)}"
+    return f"{name}, {whole_number('steps', steps, 1, MAX_STEPS)} step{'s' * (steps > 1)}"
 
 
 def _plus_plus(steps: int = 10) -> Learner:
@@ -98,7 +99,7 @@ def _zfb(covariance: Any = None, length: int | None = None) -> Learner:
 
 def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
     sizes: dict[str, Any] = {
-        name: whole_number(name, n, 1)
+        name: whole_number(name, n, 1, MAX_STEPS)
         for name, n in {"hidden": hidden, "layers": layers, "steps": steps}.items()
     }
     return Learner(

@@ -24,6 +24,7 @@ from interp_icl.methods.vectors import (
     CONSTANT,
     CONTROL,
     RANDOM,
+    RANDOM_HEADS,
     SHUFFLED,
     WITH_VECTOR,
     WRONG_LABELS,
@@ -247,7 +248,7 @@ def _test(
     noise *= own.vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
     groups = {
         WITH_VECTOR: [own.vector],
-        f"{RANDOM}heads": found.random_heads,
+        RANDOM_HEADS: found.random_heads,
         f"{RANDOM}vector": list(noise),
         f"{CONTROL}another task's vector": [found.unrelated],
         WRONG_LABELS: [found.mislabelled],

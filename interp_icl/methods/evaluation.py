@@ -15,8 +15,6 @@ from interp_icl.prompts.answers import best_constant
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.scores import COMMONEST, SHOWN, SHUFFLED, WRONG, ZERO_SHOT, Controls, Scores
 
-_COMMON = 0.25
-
 
 @analysis
 def evaluate(
@@ -74,7 +72,7 @@ def evaluate_controls(
             "score the whole vocabulary, so they also rise when the model learns only the kind of answer."
         )
     scores = {name: _scores(engine, version, measures) for name, version in versions.items()}
-    if (commonest := _commonest(prompts)) is not None:
+    if (commonest := commonest_answer(prompts)) is not None:
         scores[COMMONEST] = torch.stack(
             [commonest if own.rate else commonest * torch.nan for own in measures]
         )
@@ -104,10 +102,10 @@ def _scores(engine: Engine, prompts: Prompts, measures: list[metrics.Metric]) ->
     return torch.cat([values[metric] for metric in measures])
 
 
-def _commonest(prompts: Prompts) -> Tensor | None:
-    """Where the commonest answer is right, if giving it always is a serious rival."""
+def commonest_answer(prompts: Prompts) -> Tensor | None:
+    """Where the commonest answer is right, if answers repeat enough for it to be a rival."""
     if prompts.targets.is_floating_point():
         return None
     right = best_constant(prompts)
     repeated = len(prompts.queries[right > 0].unique()) > 2
-    return right if prompts.origin.has_few_answers or (repeated and right.mean() > _COMMON) else None
+    return right if prompts.origin.has_few_answers or repeated else None

@@ -125,12 +125,15 @@ def knock_out(
 
 def _patched(shuffled: Prompts) -> str:
     right = shuffled.settings["labels_right"]
-    return f"The metric patched, minus the metric with shuffled labels, of which {right:.0%} stayed right."
+    return (
+        f"The metric patched, minus the metric with shuffled labels, of which {right:.0%} stayed right. "
+        "Shuffling can also change how common each label is, so only the excess is due to the mapping."
+    )
 
 
 def _control_name(unmapped: Prompts) -> str:
     right = unmapped.settings["labels_right"]
-    return f"patching from other labels that carry no mapping ({right:.0%} of them are right)"
+    return f"patching from other labels that carry no mapping ({right:.0%} of them are right by chance)"
 
 
 @analysis

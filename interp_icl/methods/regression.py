@@ -179,6 +179,10 @@ def study_regression(
     """
     reader, run = reader_of(model), describe_model(model).get("training", {})
     task = training_task(model) if task is None else task
+    if not isinstance(task, RegressionTask):
+        raise ValueError(
+            f"task must be a RegressionTask, not a {type(task).__name__}. For prompts, use error_curves."
+        )
     shots = run.get("shots", 2 * task.dim) if shots is None else shots
     if shifts is None:
         shifts = {"inputs doubled": {"scale": 2 * task.scale}, "mean moved by 1": {"mean": task.mean + 1}}

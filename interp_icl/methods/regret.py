@@ -12,6 +12,7 @@ from interp_icl.methods.arguments import analysis
 from interp_icl.methods.bayes import study_bayes
 from interp_icl.methods.regression import error_curves, training_task
 from interp_icl.models.anatomy import describe_model
+from interp_icl.prompts.core import MAX_PROMPTS, check_size
 from interp_icl.prompts.digits import digit_prompts
 from interp_icl.prompts.vectors import RegressionPrompts, numbers
 from interp_icl.results.lines import Lines
@@ -65,7 +66,9 @@ def series_regret(
     """
     engine, generator = Engine(model, **options), torch.Generator().manual_seed(whole_number("seed", seed, 0))
     if series is None:
-        series = example_series(whole_number("n", n, 1), whole_number("length", length, 2, 10**5), seed)
+        n, length = whole_number("n", n, 1, MAX_PROMPTS), whole_number("length", length, 2, model.cfg.n_ctx)
+        check_size(n, 30 * length)  # three kinds of series, each with its control, at five tokens a value
+        series = example_series(n, length, seed)
     named = series if isinstance(series, Mapping) else {"series": series}
     given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in named.items()}
     if len({values.shape for values in given.values()}) != 1 or next(iter(given.values())).ndim != 2:

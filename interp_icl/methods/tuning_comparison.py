@@ -17,14 +17,16 @@ from interp_icl.engine.readouts import ANSWER_AND_PROBABILITIES, LOGPROB, widen
 from interp_icl.engine.sources import Recording
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.arguments import analysis
+from interp_icl.methods.evaluation import commonest_answer
 from interp_icl.methods.invariance import MAX_ORDERS
 from interp_icl.models.anatomy import Place, is_live
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
+from interp_icl.prompts.choices import Choices
 from interp_icl.prompts.core import Prompts, Role
 from interp_icl.results.base import Result
 from interp_icl.results.report import Report
-from interp_icl.results.scores import Comparison, Scores
+from interp_icl.results.scores import COMMONEST, Comparison, Scores
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 MEASURES = (
@@ -101,7 +103,16 @@ def _run(
     else:
         values, norms = _tuned(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
     outputs, scores = (torch.stack([found.tables[site, i] for i in layers], 1).cpu() for site in sites)
-    return _Run(values[:, 0], values[:, 1:], outputs, scores, norms)
+    right, probabilities = values[:, 0], values[:, 1:]
+    if (choices := _labels(prompts)) is not None:
+        right = (choices.margins(probabilities[None, :, choices.first_tokens], slice(None))[0] > 0).to(right)
+    return _Run(right, probabilities, outputs, scores, norms)
+
+
+def _labels(prompts: Prompts) -> Choices | None:
+    """A task's few answers, if their first tokens tell them apart."""
+    choices = prompts.origin.choices() if prompts.origin.has_few_answers else None
+    return choices if choices and len(choices.first_tokens.unique()) == len(choices.spelt) else None
 
 
 def _cosine(first: Tensor, second: Tensor, origin: Tensor) -> Tensor:
@@ -208,7 +219,7 @@ def compare_fine_tuning(
     )
     settings = {"rate": rate, "orders": orders, "seed": seed} | engine.describe(prompts)
     settings["labels_right"] = prompts.shuffled(seed).settings["labels_right"]
-    results = _results(found, right, spreads, prompts.queries, settings)
+    results = _results(found, right, spreads, prompts, settings)
     return Report(f"In-context learning against fine-tuning: {model.cfg.model_name}", results, "similarity")
 
 
@@ -216,18 +227,23 @@ def _results(
     found: dict[str, Tensor],
     right: dict[str, Tensor],
     spreads: dict[str, Tensor],
-    queries: Tensor,
+    prompts: Prompts,
     settings: dict[str, Any],
 ) -> dict[str, Result]:
+    accuracy = "accuracy" if _labels(prompts) is None else "label_accuracy"
+    commonest = commonest_answer(prompts)
+    # Where answers repeat, beating zero-shot may show no more than that the kind of answer was learnt.
+    accuracies = right if commonest is None else {COMMONEST: commonest} | right
+
     def comparison(rows: dict[str, Tensor], measures: Sequence[str], heading: str, text: str) -> Comparison:
         values = torch.stack([row.view(len(measures), -1).double() for row in rows.values()], 1)
         return Comparison(
             values=values,
             measures=list(measures),
             conditions=list(rows),
-            rates=[measure for measure in measures if measure in ("accuracy", "Rec2FTP")],
+            rates=[measure for measure in measures if measure in (accuracy, "Rec2FTP")],
             base=next(iter(rows)),
-            queries=queries,
+            queries=prompts.queries,
             heading=heading,
             explanation=text,
             settings=settings,
@@ -239,12 +255,14 @@ def _results(
     counts = ", ".join(str(int(own[-1].sum())) for own in found.values())
     return {
         "accuracy": comparison(
-            right,
-            ["accuracy"],
+            accuracies,
+            [accuracy],
             "Does either way learn the task?",
             f"Keys and values take one step of SGD on each label, at the rate {settings['rate']:g}. "
             "Layer-causal steps are scaled to the same norms. "
-            f"Of the shuffled labels, {settings['labels_right']:.0%} stayed right.",
+            f"Of the shuffled labels, {settings['labels_right']:.0%} stayed right."
+            + " The choice is among the labels' first tokens."
+            * (accuracy == "label_accuracy"),
         ),
         "similarity": comparison(
             {name: own[:-2] for name, own in found.items()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
@@ -26,8 +27,10 @@ from interp_icl.views import figures
 WITH_VECTOR = "zero-shot + vector"
 CONTROL = "control: "
 RANDOM, WRONG_LABELS = f"{CONTROL}random ", f"{CONTROL}a vector from wrong labels"
+RANDOM_HEADS = f"{RANDOM}heads"
 CONSTANT = {False: f"{CONTROL}the commonest answer", True: f"{CONTROL}the mean answer"}
 """The name of the best single answer, by whether answers are numbers."""
+_ONLY_KIND = "carries only the kind of answer"
 _LEAST_ACCURACY = 0.1
 
 
@@ -154,7 +157,12 @@ class ConceptVector(Result):
 
     def random_draws(self) -> dict[str, Tensor]:
         names = [name for name in self.conditions if name.startswith(RANDOM)]
-        return {} if self.draws is None else dict(zip(names, self.draws, strict=True))
+        draws = {} if self.draws is None else dict(zip(names, self.draws, strict=True))
+        if (heads := draws.get(RANDOM_HEADS)) is not None:
+            # A lucky set of heads carries the task too, and that is no fault of this vector. So the rival is
+            # the typical set: one of these shrunken draws varies as the mean of the real ones does.
+            draws[RANDOM_HEADS] = heads.mean(0) + (heads - heads.mean(0)) / math.sqrt(len(heads) + 1)
+        return draws
 
     def _beats(self, condition: str, other: str) -> bool:
         _, low, high = self.difference(condition, other)
@@ -177,7 +185,7 @@ class ConceptVector(Result):
         without_mapping = [name for name in unbeaten if name in (WRONG_LABELS, *CONSTANT.values())]
         if without_mapping and ZERO_SHOT not in unbeaten:
             return (
-                "As far as this test shows, the vector carries only the kind of answer: it beats zero-shot, "
+                f"As far as this test shows, the vector {_ONLY_KIND}: it beats zero-shot, "
                 f"but not clearly {without_mapping[0].removeprefix(CONTROL)}. Do not read it as the mapping."
             )
         return f"The vector does not clearly beat {unbeaten[0]!r}. Do not rely on it." if unbeaten else None
@@ -188,7 +196,9 @@ class ConceptVector(Result):
         return self._failure() is None
 
     def title(self) -> str:
-        return f"Concept vector: {self.name}{'' if self.works or self.values is None else ' (does not work)'}"
+        failure = None if self.values is None else self._failure()
+        verdict = "" if failure is None else f" ({_ONLY_KIND if _ONLY_KIND in failure else 'does not work'})"
+        return f"Concept vector: {self.name}{verdict}"
 
     def notes(self) -> list[str]:
         place = {

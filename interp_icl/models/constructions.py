@@ -11,6 +11,8 @@ from interp_icl.learners.linear import zfb_preconditioner
 from interp_icl.models.adapter import bridged
 from interp_icl.models.small import ModelConfig, SmallTransformer
 
+MAX_DIM = 4096
+
 
 def _blank(dim: int, width: int, **shape: Any) -> Any:
     """Empty linear attention, on a stream that starts ``x, y``. The output is minus ``y``'s slot."""
@@ -43,7 +45,11 @@ def descent_model(
     Args:
         summed: Sum over the examples, in the loss and in attention, in place of averaging.
     """
-    dim, steps, rate = whole_number("dim", dim, 1), whole_number("steps", steps, 1), positive("rate", rate)
+    dim, steps, rate = (
+        whole_number("dim", dim, 1, MAX_DIM),
+        whole_number("steps", steps, 1),
+        positive("rate", rate),
+    )
     network = _descending(rate * torch.eye(dim, dtype=torch.float64), steps, gamma / rate, summed)
     return bridged(network, f"gradient descent, {steps} steps at rate {rate:g}")
 
@@ -65,7 +71,7 @@ def preprocessing_model(dim: int, steps: int, rate: float) -> TransformerBridge:
     ``z_j = x_j * mean(x_j y)``: one head cannot, since it weighs a key alike for all coordinates. Each later
     layer has one head, which takes a gradient step on the residuals ``e``. The query's is minus the answer.
     """
-    dim, steps = whole_number("dim", dim, 1), whole_number("steps", steps, 1)
+    dim, steps = whole_number("dim", dim, 1, MAX_DIM), whole_number("steps", steps, 1)
     rate = positive("rate", rate)
     network = _blank(
         dim, 2 * dim + 1, layers=1 + steps, heads=(dim, *[1] * steps), head_width=(1, *[dim] * steps)

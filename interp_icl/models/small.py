@@ -125,7 +125,10 @@ class Attention(nn.Module):
             k, v = k + self.augment[0](k), v + self.augment[1](v)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
-        return (self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2)),)
+        output = self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2))
+        if not torch.is_grad_enabled():  # the fused kernel may drop NaN scores, which gradients still show
+            output = output + (0 * q.amax() + 0 * k.amax())
+        return (output,)
 
     def mix(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, hooks: tuple[Hook, Hook] | None = None

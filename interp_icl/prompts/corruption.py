@@ -10,32 +10,46 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 
 Label = TypeVar("Label", bound=Hashable)
-Draw = Callable[[Collection[Label]], Label | None]
+Draw = Callable[[Collection[Label | None]], Label | None]
 """Gives a label of the task that is none of the given ones, or None if there is no such label."""
 
 SHUFFLED, RESHUFFLED, RANDOM, WRONG = "shuffled labels", "reshuffled labels", "random labels", "wrong labels"
 _TRIES = 8
 
 
-def drawing(labels: Sequence[Label], rng: random.Random, hidden: Collection[Label] = ()) -> Draw[Label]:
-    """Draws from distinct ``labels``, never one of ``hidden``."""
+def drawing(labels: Sequence[Label], rng: random.Random) -> Draw[Label]:
+    """Draws from distinct ``labels``."""
 
-    def draw(taken: Collection[Label]) -> Label | None:
-        # A sample of a fixed size keeps the choice the same for prompts that hide different labels.
-        candidates = rng.sample(labels, min(len(labels), len(taken) + 2))
-        return next((label for label in candidates if label not in taken and label not in hidden), None)
+    def draw(taken: Collection[Label | None]) -> Label | None:
+        candidates = rng.sample(labels, min(len(labels), len(taken) + 1))
+        return next((label for label in candidates if label not in taken), None)
 
     return draw
 
 
-def corrupted(kind: str, right: list[Label], rng: random.Random, draw: Draw[Label]) -> list[Label | None]:
-    """The labels of a control of this kind. None stands where the task has no wrong label to give."""
+def at_chance(right: list[Label], rng: random.Random) -> list[Label]:
+    """The labels in any order. With few labels, only this drops the mapping and keeps how common each is."""
+    return rng.sample(right, len(right))
+
+
+def corrupted(
+    kind: str, right: list[Label], rng: random.Random, draw: Draw[Label], answer: Label | None = None
+) -> list[Label | None]:
+    """Wrong labels for a control of this kind. None stands where the task has no wrong label to give.
+
+    ``RESHUFFLED`` labels differ from the ``SHUFFLED`` ones, and bring in no new label that is the ``answer``.
+    """
     if kind == WRONG:
         return [draw([label]) for label in right]
     if len(right) < 2:
         raise ValueError(f"Shuffling labels takes at least 2 demonstrations, and a prompt has {len(right)}.")
     first = _shuffled(right, rng, draw)
-    return first if kind == SHUFFLED else _unlike(first, right, rng, draw)
+    if kind == SHUFFLED:
+        return first
+    for _ in range(_TRIES):
+        if (again := _shuffled(right, rng, draw)) != first:
+            return again
+    return [draw([label, wrong, answer]) for label, wrong in zip(right, first, strict=True)]
 
 
 def _shuffled(right: list[Label], rng: random.Random, draw: Draw[Label]) -> list[Label | None]:
@@ -55,25 +69,6 @@ def _shuffled(right: list[Label], rng: random.Random, draw: Draw[Label]) -> list
         else:
             labels[place], labels[partner] = labels[partner], label
     return labels
-
-
-def _unlike(
-    first: list[Label | None], right: list[Label], rng: random.Random, draw: Draw[Label]
-) -> list[Label | None]:
-    """Labels that carry no mapping and differ from the ``first`` shuffle.
-
-    A task of two labels has only one way to be all wrong, so there half of the labels stay right.
-    """
-    for _ in range(_TRIES):
-        if (again := _shuffled(right, rng, draw)) != first:
-            return again
-    third = [
-        draw([label, label if wrong is None else wrong]) for label, wrong in zip(right, first, strict=True)
-    ]
-    if None not in third:
-        return third
-    kept = set(rng.sample(range(len(right)), len(right) // 2))
-    return [right[place] if place in kept else wrong for place, wrong in enumerate(first)]
 
 
 def corrupted_numbers(kind: str, right: Tensor, seed: int) -> Tensor:
@@ -103,5 +98,6 @@ def corrupted_classes(kind: str, right: Tensor, classes: int, seed: int) -> Tens
     rows = []
     for index, labels in enumerate(right.tolist()):
         rng, used = random.Random(f"{seed} {index}"), sorted(set(labels))
-        rows.append(corrupted(kind, labels, rng, drawing(used if len(used) > 1 else range(classes), rng)))
+        draw = drawing(used if len(used) > 1 else range(classes), rng)
+        rows.append(at_chance(labels, rng) if kind == RESHUFFLED else corrupted(kind, labels, rng, draw))
     return torch.tensor(rows, dtype=torch.long)

@@ -109,14 +109,15 @@ def answer_lead(tokenizer: Any, between: str, answers: Sequence[str]) -> str:
     """The end of the text ``between`` query and answer that is scored with every answer.
 
     That is a final space, and whatever more the tokenizer merges into any of the answers. All answers then
-    start at the same place, so that their probabilities can be compared.
+    start at the same place, so that their probabilities can be compared. If there are several answers and
+    none merges, as with digits in many models, the space tells nothing and stays in the prompt.
     """
     query = "x"
     texts = [query + between + answer for answer in answers]
     encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    token_ends = [{0, *(end for _, end in offsets)} for offsets in encoded["offset_mapping"]]
-    latest = len(query + between.removesuffix(" "))
-    start = max(end for end in set.intersection(*token_ends) if end <= latest)
+    shared_ends = set.intersection(*({0, *(end for _, end in own)} for own in encoded["offset_mapping"]))
+    latest = len(query + (between if len(set(answers)) > 1 else between.removesuffix(" ")))
+    start = max(end for end in shared_ends if end <= latest)
     return between[max(0, start - len(query)) :]
 
 

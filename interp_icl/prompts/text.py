@@ -109,11 +109,11 @@ class TextOrigin(TokenOrigin):
             inputs, right = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
             if kind == corruption.RANDOM:
                 labels = rng.choices(words(), k=len(right))
+            elif kind == corruption.RESHUFFLED and self.are_labels:
+                labels = corruption.at_chance(right, rng)
             else:
-                telling = () if self.are_labels else (item.answer,)  # showing it would give it away
-                wrong = corruption.corrupted(
-                    kind, right, rng, corruption.drawing(self.answers[task], rng, telling)
-                )
+                draw = corruption.drawing(self.answers[task], rng)
+                wrong = corruption.corrupted(kind, right, rng, draw, item.answer)
                 labels = [label or rng.choice(words()) for label in wrong]
             stayed += [new == old for new, old in zip(labels, right, strict=True)]
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
@@ -217,7 +217,7 @@ def text_prompts(
     """Prompts from ``(demonstrations, query, answer)`` triples.
 
     The tokens are those of the whole string with the answer in place. A space before ``{y}`` belongs to
-    the answer, whether or not the tokenizer merges the two.
+    every answer, unless there are several answers and the tokenizer merges it with none of them.
 
     Args:
         template: The text of one pair, with ``{x}`` and ``{y}``.

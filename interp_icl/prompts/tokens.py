@@ -21,7 +21,7 @@ from interp_icl.prompts.core import (
     equality_ids,
 )
 from interp_icl.prompts.schemes import causal
-from interp_icl.prompts.templates import Piece, attached
+from interp_icl.prompts.templates import Piece, answer_lead, attached
 
 # A token that spans several pieces takes the role that comes latest here.
 _PRIORITY = np.zeros(len(Role), dtype=np.int64)
@@ -196,14 +196,21 @@ def free_text_prompts(model: Any, texts: Sequence[Sequence[str]], *, bos: bool =
     """Prompts from free text. Each is a list that alternates between context and a target to score.
 
     For example ``["1 2", " 3", " 4 5", " 6"]`` scores `` 3`` and `` 6``. A space that ends a context is
-    scored with its target.
+    treated as the one before ``{y}`` is in ``text_prompts``.
     """
     whole_number("The number of prompts", len(texts), 1, MAX_PROMPTS)
     for index, parts in enumerate(texts):
-        if isinstance(parts, str) or len(parts) < 2 or not all(isinstance(p, str) and p for p in parts[1::2]):
+        if (
+            isinstance(parts, str)
+            or len(parts) < 2
+            or not all(isinstance(p, str) for p in parts)
+            or not all(parts[1::2])
+        ):
             raise ValueError(f"Prompt {index} must be a list of strings: context, target, context, ...")
     pieces = [[Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts]
-    layouts = [attached(own, " ") for own in pieces]
+    spaced = {b for parts in texts for a, b in zip(parts[::2], parts[1::2], strict=False) if a.endswith(" ")}
+    lead = answer_lead(tokenizer_of(model), " ", list(spaced)) if spaced else ""
+    layouts = [attached(own, lead) for own in pieces]
     return _marked(model, tokenize(tokenizer_of(model), layouts, bos))
 
 

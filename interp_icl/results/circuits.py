@@ -43,7 +43,8 @@ class Circuit(Result):
             *sign_notes(self.settings),
             "A path runs through the residual stream and MLPs, and through no third head. The control starts "
             "from one random other head of the sender's layer, if there is one, and 'excess' is the effect "
-            "minus that one head's. Solid edges are significant: clearly larger in size than "
+            "minus that one head's, not a typical head's. "
+            "Solid edges are significant: clearly larger in size than "
             f"{self.smallest_effect:.2g}, under false-discovery control. Effects need not add up.",
             *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
             *super().notes(),

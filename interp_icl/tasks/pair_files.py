@@ -41,6 +41,15 @@ def read_pairs(path: Path, columns: Sequence[str] | None, header: bool, sheet: s
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 
+def has_usual_columns(path: Path, sheet: str | None = None) -> bool:
+    """Whether a file can be read by its columns named input and output."""
+    try:
+        read_pairs(path, ("input", "output"), True, sheet)
+    except ValueError:
+        return False
+    return True
+
+
 def _text(path: Path) -> str:
     advice = "Save it as UTF-8 (in Excel: 'CSV UTF-8')."
     try:

@@ -96,4 +96,7 @@ def test_reading_options_hold_for_every_file(command, model_folder):
             name, options = line.split(maxsplit=1)
             code, _, error = command(f"{name} --model {model_folder} --n 4 --shots 2 {options} {reading}")
             assert code == 0 and error.count(expected) == files
+        Path("usual.csv").write_text("\n".join(["input,output", Path("bare.csv").read_text()]))
+        line = f"ablate --model {model_folder} --n 4 --shots 2 --top 0 --task {file} --reference usual.csv"
+        assert command(f"{line} {reading}")[2].count(expected) == 2
     assert "describes a file" in command(f"ablate --model {model_folder} --task antonym --no-header")[2]

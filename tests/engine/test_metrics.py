@@ -131,6 +131,7 @@ def test_a_metrics_name_says_nothing_about_it(llama):
     assert 1 < found.interval[0] < found.mean < found.interval[1]
     always = icl.evaluate(llama, prompts, metric=icl.Metric(lambda *_: 1, rate=True))
     assert always.interval == pytest.approx((0.025 ** (1 / 30), 1))
+    assert icl.evaluate(llama, prompts, metric=lambda *_: True).interval == always.interval
     with pytest.raises(ValueError, match="said to be a rate, but gave 100"):
         icl.evaluate(llama, prompts, metric=icl.Metric(accuracy_pct, rate=True))
 

@@ -204,3 +204,16 @@ def test_effects_of_another_function_or_other_weights_are_refused(llama):
     other = icl.load_model(source, tokenizer=tiny.tokenizer())
     with pytest.raises(ValueError, match="other weights"):
         icl.ablate_top_heads(other, prompts, 1, effects=effects, metric=first)
+
+
+@pytest.mark.pretrained
+def test_function_vector_heads_matter_more_than_induction_heads_by_default():
+    """Yin and Steinhardt's finding. Zero ablation hides most of it. The heads were ranked elsewhere."""
+    model = icl.load_model("openai-community/gpt2")
+    prompts = icl.TextTask.builtin("past-tense").prompts(model, 24)
+    groups = {
+        "induction": [(5, 5), (7, 10), (6, 9), (5, 1), (7, 2), (10, 1)],
+        "function vector": [(8, 6), (6, 10), (10, 7), (7, 11), (7, 7), (6, 9)],
+    }
+    induction, vector = icl.ablate_groups(model, prompts, groups, positions="last", draws=1).values
+    assert icl.interval(vector - induction)[1] < -2

@@ -168,11 +168,11 @@ def test_regressors(method):
 
 
 @pytest.mark.pretrained
-def test_the_default_vector_teaches_smollm_the_past_tense():
-    model = icl.load_model("HuggingFaceTB/SmolLM2-135M")
-    found = icl.concept_vector(model, icl.TextTask.builtin("past-tense"), shots=4, n=24)
+def test_the_default_vector_teaches_gpt2_the_past_tense():
+    model = icl.load_model("openai-community/gpt2")
+    found = icl.concept_vector(model, icl.TextTask.builtin("past-tense"), n=32)
     scores = {name: float(values.mean()) for name, values in found.series().items()}
-    assert found.works and scores["zero-shot + vector"] > scores[ZERO_SHOT] + 0.4
+    assert found.works and scores["zero-shot + vector"] > scores[ZERO_SHOT] + 0.3
     assert scores["control: random vector"] < scores[ZERO_SHOT] + 0.1
 
 

@@ -71,6 +71,17 @@ def test_a_nan_weight_never_becomes_a_number(name, weight):
         run(name, damaged(weight), 12)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_weight_that_turns_nan_is_noticed_on_short_prompts(fast):
+    small, language = icl.small_model(3), icl.load_model(tiny.hf_model("llama"), tokenizer=tiny.tokenizer())
+    short = icl.token_prompts(language, [[5, 6, 7]], [[False, False, True]])
+    for model, prompts in [(small, icl.RegressionTask(dim=3).prompts(small, 4, 2)), (language, short)]:
+        icl.evaluate(model, prompts, fast=fast)
+        model.blocks[0].attn.q.original_component.weight.data[0, 0] = torch.nan
+        with pytest.raises(ValueError, match="NaN"):
+            icl.evaluate(model, prompts, fast=fast)
+
+
 def test_nan_weights_have_no_sparsity():
     with pytest.raises(ValueError, match="NaN"):
         icl.weight_sparsity(damaged("0.self_attn.q_proj"))

@@ -94,7 +94,8 @@ def test_the_top_of_an_attribution_holds_only_heads(llama):
 
 def test_a_choice_that_begins_another_does_not_count_its_probability(llama):
     prompts = icl.text_prompts(llama, [([("one", "1")], "ten", "10")])
-    long, short = (tiny.plain_logprob(llama, answering(llama, prompts, [own])) for own in ("10", "1"))
+    shorter = icl.text_prompts(llama, [([("one", "1")], "ten", "1")], choices=["1", "10"])
+    long, short = (tiny.plain_logprob(llama, own) for own in (prompts, shorter))
     close(icl.evaluate(llama, prompts, metric="logit_diff").values, long - (short.exp() - long.exp()).log())
 
 
@@ -115,6 +116,12 @@ def test_every_answer_starts_at_the_same_place(llama, template):
     assert "".join(prompts.origin.target_names(prompts, 2)).startswith(" ")
 
 
+def test_a_space_that_merges_with_no_answer_is_the_last_token(llama):
+    prompts = task("1", "2").prompts(llama, 4, 2)
+    assert prompts.token_names()[-1] == " " and prompts.most_scored == 1
+    assert icl.ablate_heads(llama, prompts, positions="last").values[-1].abs().min() > 0
+
+
 def test_a_space_that_ends_free_text_is_scored_with_its_target(llama):
     apart, joined = (icl.free_text_prompts(llama, [own]) for own in (["A: ", "été"], ["A:", " été"]))
     assert torch.equal(apart.scored, joined.scored)
@@ -126,7 +133,8 @@ def test_gpt2_scores_a_lone_space():
 
     def logprob(text):
         context, whole = (
-            model.tokenizer(f"<|endoftext|>Q: train\nA:{end}")["input_ids"] for end in ("", text)
+            model.tokenizer(f"<|endoftext|>Q: train\nA:{end}", add_special_tokens=False)["input_ids"]
+            for end in ("", text)
         )
         logprobs = model(torch.tensor([whole]))[0].log_softmax(-1)
         return sum(logprobs[place - 1, whole[place]] for place in range(len(context), len(whole)))

@@ -47,6 +47,27 @@ def test_no_head_path_or_probe_is_found_for_coin_flips(distilgpt2):
     assert (probes.shown()["excess_low"] < 0).all()
 
 
+@pytest.mark.pretrained
+def test_patching_finds_no_mapping_in_unbalanced_coin_flips(distilgpt2):
+    prompts = coin_flips(0.8).prompts(distilgpt2, 128, 4)
+    final = icl.patch_layers(distilgpt2, prompts, positions="last").to_frame().iloc[-1]
+    assert final["low"] > 0 and abs(final["excess"]) < final["mean"] / 10
+
+
+@pytest.mark.pretrained
+def test_fine_tuning_and_prompts_both_fail_on_coin_flips(distilgpt2):
+    report = icl.compare_fine_tuning(distilgpt2, coin_flips().prompts(distilgpt2, 24, 2), rate=1e-3, orders=2)
+    table = report["accuracy"].to_frame().set_index("condition")
+    assert table["mean"]["zero-shot"] > 0.25 and not (table["difference_low"] > 0).any()
+
+
+@pytest.mark.pretrained
+def test_one_shot_of_many_random_labels_is_not_learnt(distilgpt2):
+    rng, words = random.Random(0), [word for word, _ in coin_flips().pairs]
+    task = icl.TextTask([(word, rng.choice(words[:25])) for word in words[25:]])
+    assert not icl.evaluate_controls(distilgpt2, task.prompts(distilgpt2, 275, 1)).learns
+
+
 def regression(model, signal):
     xs, noise = torch.randn(2, 256, 21, 3, generator=torch.Generator().manual_seed(0))
     ys = (xs * noise[:, :1]).sum(2) if signal else noise[..., 0]

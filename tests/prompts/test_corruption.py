@@ -33,10 +33,10 @@ def test_a_shuffle_corrupts_and_its_control_is_another_prompt(llama, name, shots
         prompts.origin.items, *map(labels, (prompts, shuffled, again)), strict=True
     ):
         assert all(new != old for new, old in zip(wrong, right, strict=True))
-        assert other not in (right, wrong)
+        assert sorted(other) == sorted(right) if name == "parity" else other not in (right, wrong)
         assert name != "antonym" or item.answer in right or item.answer not in other
     assert shuffled.settings["labels_right"] == 0
-    assert again.settings["labels_right"] == (shots // 2 / shots if name == "parity" else 0)
+    assert (0.4 < again.settings["labels_right"] < 0.9) == (name == "parity")
 
 
 def test_wrong_labels_are_those_of_the_prompts_own_task(llama):
@@ -55,7 +55,10 @@ def test_small_models_get_wrong_labels_too(classes, shots):
     prompts = task.prompts(icl.small_model(3, classes=classes), 30, shots)
     shuffled, again = prompts.shuffled(), prompts.corrupted(corruption.RESHUFFLED, 0)
     assert (shuffled.ys != prompts.ys)[:, :shots].all() and shuffled.settings["labels_right"] == 0
-    assert (again.ys != shuffled.ys).any(1).all() and (again.ys != prompts.ys).any(1).all()
+    if classes:
+        assert torch.equal(again.ys.sum(1), prompts.ys.sum(1)) and (again.ys != prompts.ys).any()
+    else:
+        assert (again.ys != shuffled.ys).any(1).all() and (again.ys != prompts.ys).any(1).all()
     assert torch.equal(shuffled.targets[shuffled.scored], prompts.targets[prompts.scored])
     unrelated = prompts.random_labels()
     stayed = (unrelated.ys == prompts.ys)[:, :shots].double().mean()
