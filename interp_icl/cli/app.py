@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -65,6 +66,9 @@ def _about() -> None:
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input ends in one message on stderr and exit status 1."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):  # on Windows, a pipe takes the code page by default
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="interp-icl")
     except (ValueError, OSError) as error:

@@ -29,7 +29,10 @@ Metric = Annotated[
     ),
 ]
 Scheme = Annotated[str | None, Option(help="causal, prefix, bag, invicl, ...  [default: the model's own]")]
-Memory = Annotated[float, Option(help="Working memory to plan for, above the weights.")]
+Memory = Annotated[
+    float | None,
+    Option(help="Working memory, above the weights.  [default: 1; on a GPU, half of what is free]"),
+]
 
 
 def say(text: object, file: TextIO | None = None) -> None:

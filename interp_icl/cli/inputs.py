@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 import sys
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import interp_icl as icl
 from interp_icl.cli import common
 
 _READING = ("columns", "header", "sheet")
-_LAYOUT = ("shared", "template", "instruction", "chat", "bos")
+_LAYOUT = ("shared", "template", "instruction", "chat", "chat_option", "bos")
 TASK_OPTIONS = ("task", "shots", "scheme", *_READING, *_LAYOUT)
 
 
@@ -33,18 +34,30 @@ class Inputs:
     template: Annotated[str | None, Option(help=r"The text of a pair.  [default: Q: {x}\nA: {y}\n\n]")] = None
     instruction: Annotated[str | None, Option(help="Text before the demonstrations.")] = None
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
+    chat_option: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=JSON", help="A variable of that template, as enable_thinking=false."),
+    ] = None
     bos: Annotated[bool, Option(help="Start with the beginning-of-sequence token.")] = True
     columns: Annotated[
-        tuple[str, str] | None, Option(metavar="INPUT OUTPUT", help="The columns of every pair file.")
+        tuple[str, str] | None,
+        Option(metavar="INPUT OUTPUT", help="The columns of every pair file. Join several inputs by commas."),
     ] = None
     header: Annotated[bool, Option(help="Each pair file's first row names its columns.")] = True
     sheet: Annotated[str | None, Option(help="The sheet of every workbook.")] = None
     scheme: common.Scheme = None
     device: common.Device = "cpu"
+    device_map: Annotated[
+        str | None,
+        Option(help="Spread the model with Accelerate: auto, balanced, sequential, or a map as JSON."),
+    ] = None
+    offload_folder: Annotated[
+        Path | None, Option(metavar="DIR", help="For weights that the map puts on disk.")
+    ] = None
     dtype: Annotated[str | None, Option(help="float32 (default), bfloat16, float16 or float64.")] = None
     revision: Annotated[str | None, Option(help="A hub branch, tag or commit.")] = None
     step: common.Step = None
-    memory_gb: common.Memory = 1.0
+    memory_gb: common.Memory = None
     seed: common.Seed = 0
     out: common.Out = None
     overwrite: common.Overwrite = False
@@ -55,7 +68,14 @@ class Inputs:
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Inputs, name)}
 
     def loaded(self) -> Any:
-        return icl.load_model(self.model, **self.given("device", "dtype", "revision", "step"))
+        return icl.load_model(self.model, **self.loading())
+
+    def loading(self) -> dict[str, Any]:
+        """The keywords of ``load_model``."""
+        options = self.given("device", "device_map", "offload_folder", "dtype", "revision", "step")
+        if self.device_map and self.device_map.lstrip().startswith("{"):
+            options["device_map"] = _parsed_json("--device-map", self.device_map)
+        return options
 
     def model_and_tasks(self, *others: str) -> tuple[Any, list[Any], dict[str, Any]]:
         """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts."""
@@ -76,6 +96,10 @@ class Inputs:
             model = self.loaded()
             if self.template is not None:  # shells make real line breaks awkward
                 drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
+            if entries := [entry.partition("=") for entry in drawing.pop("chat_option", ())]:
+                drawing["chat_options"] = {
+                    name: _parsed_json("--chat-option", text) for name, _, text in entries
+                }
             for task in tasks:
                 common.say(task, sys.stderr)
         return model, tasks, drawing | self.given("shots")
@@ -122,6 +146,13 @@ def command(*parts: str, without: tuple[str, ...] = ()) -> Callable[[Callable[..
         return run
 
     return decorate
+
+
+def _parsed_json(option: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{option} is not valid JSON: {error}.") from None
 
 
 def parse_heads(text: str) -> list[tuple[int, int]]:

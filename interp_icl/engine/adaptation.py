@@ -17,7 +17,7 @@ from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
 from interp_icl.engine.readouts import LOGPROB, Readout, Scored, widen
 from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import hook_point, weight_like
+from interp_icl.models.anatomy import hook_point, projection, weight_like
 from interp_icl.prompts.core import Prompts
 
 
@@ -25,7 +25,7 @@ class _Projection:
     """One layer's keys or values, and the terms that tuning has added."""
 
     def __init__(self, model: Any, site: str, layer: int) -> None:
-        self.points = getattr(model.blocks[layer].attn, site).hook_in, hook_point(model, (site, layer))
+        self.points = projection(model, (site, layer)).hook_in, hook_point(model, (site, layer))
         self.terms: tuple[Tensor, Tensor] | None = None
 
     def add(self, inputs: Tensor, steps: Tensor) -> None:
@@ -55,7 +55,7 @@ def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_ca
     hooks: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
 
     def keep(state: Tensor) -> Tensor:
-        states.append(state[batch.prompts.scored])
+        states.append(state[batch.prompts.scored].to(scored.targets.device))
         return state
 
     for layer in range(len(model.blocks)) if layer_causal else ():
@@ -87,6 +87,7 @@ def adapted(
         raise ValueError("Fine-tuning takes text prompts that all have the same number of demonstrations.")
     lessons, asked = [prompts.asking(index).zero_shot() for index in range(shots)], prompts.zero_shot()
     longest = max([asked, *lessons], key=lambda own: int(own.lengths.sum()))
+    home = weight_like(model).device
     engine.note_plain("fine-tuning takes backward passes")
 
     def work(piece: Piece, advance: Callable[[float], None]) -> Found:
@@ -96,15 +97,16 @@ def adapted(
             for index, lesson in enumerate(lessons):
                 slopes = _step(engine, Batch(lesson, ids), projections, sizes is not None)
                 pairs = [(own.x.detach(), g) for own, g in zip(projections, slopes, strict=True)]
-                size = torch.stack([((x @ x.mT) * (g @ g.mT)).sum((1, 2)) for x, g in pairs]).sum(0).sqrt()
+                squares = [((x @ x.mT) * (g @ g.mT)).sum((1, 2)).to(home) for x, g in pairs]
+                size = torch.stack(squares).sum(0).sqrt()
                 norms.append(rate * size if sizes is None else sizes[ids, index].to(size))
                 factor = (norms[-1] / size).where(size != 0, 0)[:, None, None]
                 for own, (x, slope) in zip(projections, pairs, strict=True):
-                    own.add(x, factor * slope)
+                    own.add(x, factor.to(slope.device) * slope)
                 advance(1 / shots)
             editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
             outputs = forward(editor, None)
-        values = readout.compute(outputs, Scored(editor.batch, weight_like(model).device))[0]
+        values = readout.compute(outputs, Scored(editor.batch, home))[0]
         return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
 
     with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):

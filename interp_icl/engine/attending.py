@@ -42,13 +42,13 @@ class Attending:
     def pattern(self, asking: Tensor, keys: Tensor) -> Tensor:
         return self.blocks.pattern(self.layer, self.queries(asking), keys, self.visible(asking))
 
-    def patterns_at(self, tokens: Tensor) -> Callable[[list[int]], Tensor]:
+    def patterns_at(self, tokens: Tensor) -> Callable[[Tensor], Tensor]:
         """Gives some heads' weights [token, head, key], for the tokens that a mask [prompt, pos] marks."""
         asking = Listed.of(tokens)
         queries, keys, visible = self.queries(asking.at), self.keys_and_values()[0], self.visible(asking.at)
 
-        def of(heads: list[int]) -> Tensor:
-            weights = self.blocks.pattern(self.layer, queries[:, heads], keys[:, heads], visible)
+        def of(heads: Tensor) -> Tensor:
+            weights = self.blocks.pattern(self.layer, queries[:, heads], keys[:, heads], visible, heads)
             return weights.transpose(1, 2)[asking.valid]
 
         return of

@@ -21,8 +21,9 @@ from interp_icl.engine.borrowing import replaced
 from interp_icl.engine.plain import model_inputs
 from interp_icl.engine.readouts import Outputs, widen
 from interp_icl.models.anatomy import weight_like, windows
-from interp_icl.models.kernels import frozen_linear
+from interp_icl.models.kernels import wide_linear
 from interp_icl.models.small import Attention
+from interp_icl.models.weights import affine_map
 
 _BLOCK_BYTES = 2**21  # logits computed at once on a CPU, to stay in its cache
 
@@ -87,7 +88,7 @@ class Blocks:
         try:
             self.blocks[layer](hidden[None], *args, **kwargs)
         except _Stop as stop:
-            return [part[0].transpose(0, 1).to(hidden.dtype) for part in (stop.args[0], *self._cache.noted)]
+            return [part[0].transpose(0, 1).to(hidden) for part in (stop.args[0], *self._cache.noted)]
         raise RuntimeError(f"layer {layer} has no attention that uses a key-value cache")
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, triangular: bool) -> Tensor:
@@ -97,7 +98,7 @@ class Blocks:
             if attention.needs_whole_prompt:
                 raise ValueError(f"{attention.variant} attention cannot be packed")
             return attention.mix(q, k, v, None if triangular else mask == 0)
-        if getattr(attention, "attn_logit_softcapping", None) is not None:
+        if any(getattr(attention, name, None) is not None for name in ("attn_logit_softcapping", "sinks")):
             pattern = self.pattern(layer, q, k.repeat_interleave(groups, 1), mask == 0)
             return pattern.to(v) @ v.repeat_interleave(groups, 1)
         scale = self.scale(layer, q)
@@ -106,41 +107,55 @@ class Blocks:
         )
 
     def scale(self, layer: int, q: Tensor) -> float:
-        return float(getattr(self.blocks[layer].attn.original_component, "scaling", q.shape[-1] ** -0.5))
+        attention = self.blocks[layer].attn.original_component
+        if type(attention).__name__ == "OPTAttention":  # it has scaled its queries already
+            return 1.0
+        return float(getattr(attention, "scaling", q.shape[-1] ** -0.5))
 
-    def pattern(self, layer: int, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
-        """The attention weights, spelt out."""
+    def pattern(
+        self, layer: int, q: Tensor, k: Tensor, visible: Tensor, heads: Tensor | slice = slice(None)
+    ) -> Tensor:
+        """The attention weights, spelt out. ``heads`` says which ones ``q`` and ``k`` hold."""
         attention = self.blocks[layer].attn.original_component
         if isinstance(attention, Attention):
             return attention.pattern(q, k, visible)
         scores = widen(q @ k.mT).mul_(self.scale(layer, q))
         if (cap := getattr(attention, "attn_logit_softcapping", None)) is not None:
             scores.div_(cap).tanh_().mul_(cap)
-        return torch.softmax(scores.masked_fill_(~visible, torch.finfo(scores.dtype).min), -1, out=scores)
+        scores.masked_fill_(~visible, torch.finfo(scores.dtype).min)
+        if (sinks := getattr(attention, "sinks", None)) is None:
+            return torch.softmax(scores, -1, out=scores)
+        # A sink is one more score of each head, which takes weight and has no value.
+        total = torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks[heads, None, None].to(scores))
+        return scores.sub_(total).exp_()
 
     def finish(self, layer: int, hidden: Tensor, z: Tensor, rows: Tensor) -> Tensor:
         """The block's output [token, width], given its input and its heads' outputs."""
         block = self.blocks[layer]
         attention = block.attn
         args, kwargs = self.arguments(layer, rows)
-        with replaced(
-            {attention: lambda *_, **__: (attention.hook_out(attention.o(z.flatten(1)[None])), None)}
-        ):
+
+        def attended(*given: Any, **named: Any) -> tuple[Tensor, None]:
+            device = (given[0] if given else named["hidden_states"]).device  # the block's own
+            return attention.hook_out(attention.o(z.flatten(1)[None].to(device))), None
+
+        with replaced({attention: attended}):
             output = block(hidden[None], *args, **kwargs)
-        hidden = output[0] if isinstance(output, tuple) else output
-        return hidden[0]
+        state: Tensor = output[0] if isinstance(output, tuple) else output
+        return state[0].to(hidden.device)
 
 
 def unembed(model: Any, hidden: Tensor, whole: bool = False) -> Outputs:
     """The outputs for final residuals [variant, token, width]."""
     if (norm := getattr(model, "ln_final", None)) is not None:
         hidden = norm(hidden)
-    weight, bias = (getattr(model.unembed.original_component, name) for name in ("weight", "bias"))
+    like = weight_like(model)
+    weight, bias = affine_map(model.unembed, like)
 
     def part(tokens: slice, columns: slice | Tensor) -> Tensor:
-        logits = frozen_linear(hidden[:, tokens], weight[columns], None if bias is None else bias[columns])
+        logits = wide_linear(hidden[:, tokens], weight[columns], None if bias is None else bias[columns])
         transformed: Tensor = model.adapter.apply_output_logits_transform(logits)
-        return transformed
+        return transformed.to(like.device)
 
     block = max(1024, _BLOCK_BYTES // (4 * hidden[..., 0].numel()) // 64 * 64)
     return Outputs(part, hidden.shape[1], len(weight), block if hidden.is_cpu and not whole else len(weight))

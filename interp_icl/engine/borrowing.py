@@ -1,8 +1,9 @@
 """Borrow the caller's model, and give it back as it was, whatever happens in between."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,13 +21,22 @@ _GELU_FORMS = {NewGELUActivation: "tanh", GELUActivation: "none"}
 
 
 @contextmanager
+def own_precision() -> Iterator[None]:
+    """Leave any autocast of the caller's. A model is analysed in the dtype that its results record."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
 def evaluating(modules: list[nn.Module]) -> Iterator[None]:
     """Switch off dropout and gradients."""
     training = [module for module in modules if module.training]
     try:
         for module in training:
             vars(module)["training"] = False
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), own_precision():
             yield
     finally:
         for module in training:
@@ -52,11 +62,17 @@ def replaced(forwards: Forwards) -> Iterator[None]:
 def hooked(hooks: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
     """Pass the output of some hook points through functions, after any hooks of the caller's."""
     ours = {point: partial(_call, function) for point, function in hooks.items()}
+    # Some hook points, such as Granite's attn_out, are passed by unless they report that they have hooks.
+    unaware = [point for point in ours if "has_hooks" not in vars(point)]
     try:
+        for point in unaware:
+            vars(point)["has_hooks"] = lambda *_, **__: True
         for point, hook in ours.items():
             point.register_forward_hook(hook)
         yield
     finally:
+        for point in unaware:
+            vars(point).pop("has_hooks", None)
         # Found by identity, not by handle: an interrupt may come before a handle has been stored.
         for point, hook in ours.items():
             for key in [key for key, found in point._forward_hooks.items() if found is hook]:
@@ -82,13 +98,21 @@ def _call(function: Callable[[Tensor], Tensor], _module: nn.Module, _args: Any, 
 
 def has_foreign_hooks(modules: list[nn.Module]) -> bool:
     """Whether the caller has attached hooks, which expect ordinary [prompt, position] tensors."""
-    library = ("transformer_lens.model_bridge.generalized_components", "transformers.")
     everywhere = torch.nn.modules.module
-    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
-        isinstance(module, HookPoint) or not str(getattr(hook, "__module__", "")).startswith(library)
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or not all(
+        _is_the_librarys(module, hook)
         for module in modules
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
+
+
+def _is_the_librarys(module: nn.Module, hook: Any) -> bool:
+    """Whether TransformerLens or Hugging Face attached a hook as part of the model itself."""
+    if not isinstance(module, HookPoint):
+        author = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+        return author.startswith(("transformer_lens.model_bridge.generalized_components", "transformers."))
+    wrapped = inspect.getclosurevars(hook).nonlocals.get("hook") if inspect.isfunction(hook) else None
+    return getattr(wrapped, "__module__", None) == "transformer_lens.model_bridge.component_setup"
 
 
 def faster_forwards(modules: list[nn.Module], training: bool = False) -> Forwards:
@@ -109,7 +133,7 @@ def fused_forwards(modules: list[nn.Module]) -> Forwards:
     forwards = dict(faster_forwards(modules))
     for module in modules:
         inner = module._modules.get("_original_component")
-        if inner is None:
+        if inner is None or "forward" in vars(inner):
             continue
         if type(inner) is nn.LayerNorm:
             forwards[module] = inner.forward

@@ -11,6 +11,7 @@ from interp_icl.engine.metrics import correctness
 from interp_icl.engine.readouts import EACH_MISS, EACH_SQUARED_ERROR
 from interp_icl.engine.selfcheck import honours_masks
 from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import rope_switch
 from interp_icl.prompts.core import Prompts
 
 _MASK_NUMBERS = 2**26
@@ -20,7 +21,8 @@ def score_versions(engine: Engine, versions: Sequence[Prompts]) -> Tensor:
     """Accuracy, or squared error, of each version [version, prompt]. Give the longest one last."""
     numbers, width = versions[0].targets.is_floating_point(), 2 * versions[-1].roles.shape[1]
     watched = engine.standing or not engine.options.fast or has_foreign_hooks(engine.modules)
-    apart = watched or not all(own.is_causal for own in versions)
+    several = versions[0].origin.alternatives() is not None or rope_switch(engine.model) is not None
+    apart = watched or several or not all(own.is_causal for own in versions)
     if apart or len(versions[0]) * width**2 > _MASK_NUMBERS or not honours_masks(engine.model):
         return torch.cat([engine.sweep(own, [], correctness(own)) for own in versions])
     joined, branch = _joined(versions)

@@ -14,6 +14,7 @@ from interp_icl.engine.packing import Layout, Work, shared_prefix
 from interp_icl.engine.placement import Batch, Editor
 from interp_icl.engine.readouts import NEXT_TOKEN, largest
 from interp_icl.engine.sweep import Engine
+from interp_icl.models.anatomy import rope_switch
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import SCHEMES
 from interp_icl.prompts.tokens import continued
@@ -33,7 +34,11 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
         return Found(tokens[None])
 
     with engine.borrowed(whole, engine.standing):
-        if named and engine.obstacle(whole, engine.standing, None) is None:
+        if (
+            named
+            and rope_switch(engine.model) is None
+            and engine.obstacle(whole, engine.standing, None) is None
+        ):
             batches = engine.planner.decoding(whole)
             return engine.dispatch(whole, map(Piece, batches), work, "generation")[0]
     new = torch.empty(len(prompts), 0, dtype=torch.long)

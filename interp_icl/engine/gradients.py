@@ -67,8 +67,10 @@ def gradients(
                 found = [
                     torch.autograd.grad(t, [*taps.values()], retain_graph=t is not totals[-1]) for t in totals
                 ]
-        activations = {place: tap.detach() for place, tap in taps.items()}
-        slopes = [dict(zip(taps, own, strict=True)) for own in found]
+        activations = {place: tap.detach().to(values.device) for place, tap in taps.items()}
+        slopes = [
+            {place: grad.to(values.device) for place, grad in zip(taps, own, strict=True)} for own in found
+        ]
         advance(1)
         require_finite(values, "The metric's values")
         summary = summarise(batch, values.detach(), activations, slopes)

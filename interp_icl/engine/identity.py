@@ -11,6 +11,8 @@ from torch import Tensor
 
 from interp_icl.engine.edits import Edit, Source
 from interp_icl.models.anatomy import hf_config
+from interp_icl.models.weights import each_weight
+from interp_icl.prompts.cells import right_answers
 from interp_icl.prompts.core import Prompts, digest, raw_bytes
 
 _NO_EFFECT = ("origin", "schemes", "settings")
@@ -34,6 +36,7 @@ def job_key(*parts: Any) -> str:
             own = [getattr(part, field.name) for field in fields(part) if field.name not in _NO_EFFECT]
             origin = getattr(part, "origin", None)
             choices = [getattr(origin, name, None) for name in ("answers", "tasks")]
+            choices.append([right_answers(item.answer) for item in getattr(origin, "items", ())])
             return spelt([own, choices, getattr(part, "first_layer_differs", None)])
         if isinstance(part, dict):
             return spelt(list(part.items()))
@@ -51,7 +54,7 @@ def job_key(*parts: Any) -> str:
 def weights_key(model: Any) -> str:
     """Of every bit of every weight. The hash runs at about the speed of memory."""
     weights = xxhash.xxh3_128()
-    for weight in model.original_model.parameters():
+    for weight in each_weight(model.original_model):
         weights.update(raw_bytes(weight))
     return weights.hexdigest()
 

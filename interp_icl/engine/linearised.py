@@ -15,6 +15,9 @@ def held_mlp(model: Any, layer: int, state: Tensor, changes: Tensor) -> Tensor:
     if model.cfg.attn_only or getattr(block, "ln2", None) is None or model.cfg.parallel_attn_mlp:
         raise ValueError("In this model, no MLP reads its own layer's attention.")
 
+    if not hasattr(block.mlp, "in") or block.mlp.name is None:
+        raise ValueError("This model's MLP is a mixture of experts, or cannot be run apart from its block.")
+
     def keep(linear: Tensor) -> Tensor:
         kept.append(linear)
         return linear
@@ -31,4 +34,4 @@ def held_mlp(model: Any, layer: int, state: Tensor, changes: Tensor) -> Tensor:
         if after is not None:
             matrix, scale = linearised(after, output[:, 0])
             output = after(output[:, :1]) + (output - output[:, :1]).to(matrix) @ matrix * scale[:, None]
-    return output
+    return output * getattr(block, "mlp_contribution_scale", 1.0)

@@ -99,16 +99,29 @@ class Metric:
 
 @dataclass(frozen=True)
 class _BuiltIn(Metric):
-    """Its function is a readout's, of a whole batch."""
+    """Its function is a readout's, of a whole batch.
+
+    Attributes:
+        pooled: From the values of several right answers [..., answer], and which count, to that of any.
+    """
 
     needs_intact: bool = False
+    pooled: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
     def identity(self) -> str:
         return self.name
 
     def readout(self, prompts: Prompts) -> Readout | None:
-        return Readout(self.name, self.function, self.needs_intact)
+        several = self.pooled is not None and prompts.origin.alternatives() is not None
+        return None if several else Readout(self.name, self.function, self.needs_intact)
+
+    def measure(self, run: Run, prompts: Prompts) -> Tensor:
+        if self.pooled is None or (alternatives := prompts.origin.alternatives()) is None:
+            return super().measure(run, prompts)
+        readout = Readout(self.name, self.function)
+        values = [run(prompts.arrange(version), readout) for version in alternatives.versions]
+        return self.pooled(torch.stack(values, -1), alternatives.counts)
 
 
 @dataclass(frozen=True)
@@ -138,14 +151,22 @@ class _AmongChoices(_BuiltIn):
         return value
 
 
+def _sum(values: Tensor, counts: Tensor) -> Tensor:
+    return (values * counts).sum(-1)
+
+
+def _log_of_sum(logprobs: Tensor, counts: Tensor) -> Tensor:
+    return logprobs.masked_fill(~counts, -torch.inf).logsumexp(-1)
+
+
 def _built_in(readout: Readout, lower_is_better: bool = False, **facts: Any) -> Metric:
     name, needs_intact = str(readout.identity), readout.needs_intact
     return _BuiltIn(readout.compute, needs_intact, name=name, lower_is_better=lower_is_better, **facts)
 
 
-LOGPROB = _built_in(readouts.LOGPROB, smallest_effect=0.05)
-PROB = _built_in(readouts.PROB, smallest_effect=0.01)
-ACCURACY = _built_in(readouts.ACCURACY, rate=True, smooth=False, smallest_effect=0.01)
+LOGPROB = _built_in(readouts.LOGPROB, pooled=_log_of_sum, smallest_effect=0.05)
+PROB = _built_in(readouts.PROB, pooled=_sum, smallest_effect=0.01)
+ACCURACY = _built_in(readouts.ACCURACY, pooled=_sum, rate=True, smooth=False, smallest_effect=0.01)
 KL = _built_in(readouts.KL, lower_is_better=True, smooth=False, smallest_effect=0.01)
 SQUARED_ERROR = _built_in(readouts.SQUARED_ERROR, lower_is_better=True)
 LOGIT_DIFF = _AmongChoices(
@@ -206,7 +227,7 @@ def _on_right_and_wrong(metric: Metric, prompts: Prompts, model: Any) -> list[li
     generator, weight, tried = torch.Generator().manual_seed(0), weight_like(model), []
     for index in range(min(len(prompts), _TRIED_PROMPTS)):
         targets = prompts.targets[index][prompts.scored[index]].to(weight.device)
-        noise = torch.randn(1, output_count(model), generator=generator).to(widen(weight[:0]))
+        noise = torch.randn(1, output_count(model), generator=generator).to(widen(weight))
         values = []
         for right in (True, False):
             if targets.is_floating_point():
@@ -222,5 +243,6 @@ def _on_right_and_wrong(metric: Metric, prompts: Prompts, model: Any) -> list[li
 def measured_together(run: Run, prompts: Prompts, metrics: Sequence[Metric]) -> list[Tensor]:
     """The values of each metric. Those for which one pass is enough share it."""
     direct = {metric: own for metric in metrics if (own := metric.readout(prompts)) is not None}
-    values = dict(zip(direct, run(prompts, readouts.together(list(direct.values()))).unbind(-1), strict=True))
+    shared = run(prompts, readouts.together(list(direct.values()))).unbind(-1) if direct else ()
+    values = dict(zip(direct, shared, strict=True))
     return [values[metric] if metric in direct else metric.measure(run, prompts) for metric in metrics]

@@ -12,6 +12,7 @@ from interp_icl.engine.blocks import Blocks
 from interp_icl.engine.edits import Edit, Source
 from interp_icl.engine.placement import Batch
 from interp_icl.engine.plain import additive, within
+from interp_icl.models.anatomy import Window
 from interp_icl.prompts.core import Prompts
 
 _BLOCK_QUERIES = 128
@@ -133,7 +134,7 @@ class Work:
                     keys, values = held
                 inputs = [tensor.transpose(1, 2) for tensor in (_take(q, queries), keys, values)]
                 mixed = blocks.attend(layer, inputs[0], inputs[1], inputs[2], pack.mask, pack.triangular)
-                places = queries.masked_fill(pack.padding, len(q)).flatten().to(z.device)
+                places = queries.masked_fill(pack.padding, len(q)).flatten()
                 z.index_copy_(0, places, mixed.transpose(1, 2).flatten(0, 1))
         return z[:-1]
 
@@ -195,7 +196,7 @@ class _Segment:
         self.strides = len(work.out_rows), len(work.rows)
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
         self.triangular = self.prompts.is_causal and torch.equal(queries, changed) and not kept.any()
-        self._packs: dict[tuple[int | None, int, bool], _Pack] = {}
+        self._packs: dict[tuple[Window | None, int, bool], _Pack] = {}
         self.held: tuple[int, list[Tensor]] = -1, []
 
     def buffers(self, layer: int, unchanged: list[Tensor]) -> list[Tensor]:
@@ -205,7 +206,7 @@ class _Segment:
             self.held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
         return self.held[1]
 
-    def _sees(self, keys: Listed, window: int | None, layer: int) -> Tensor:
+    def _sees(self, keys: Listed, window: Window | None, layer: int) -> Tensor:
         allowed = self.prompts.sees(
             self.prompt[:, :, None], self.queries.at[:, :, None], keys.at[:, None], layer
         )
@@ -225,10 +226,11 @@ class _Segment:
             mask = torch.cat(
                 [self._sees(self.kept, window, layer).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2
             )
+            device = blocks.weight.device  # a pack serves every layer, so its indices move once
             self._packs[key] = _Pack(
-                queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1),
-                padding=~self.queries.valid.repeat(1, count),
-                keys=(self.key_rows[:, None] + variant * self.strides[1]).flatten(1),
+                queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1).to(device),
+                padding=~self.queries.valid.repeat(1, count).to(device),
+                keys=(self.key_rows[:, None] + variant * self.strides[1]).flatten(1).to(device),
                 mask=additive(mask, blocks.weight),
                 triangular=self.triangular and count == 1 and window is None,
             )

@@ -35,7 +35,7 @@ class _Holding(Source):
 
     def replacing(self, place: Place, slots: Tensor, old: Tensor) -> None:
         if place in self.noted.tables:
-            self.noted.tables[place][slots] = old[0]
+            self.noted.tables[place][slots] = old[0].to(self.noted.tables[place].device)
 
 
 def batches(engine: Engine, prompts: Prompts, paths: Sequence[Path], reach: Tensor) -> list[Tensor]:
@@ -43,7 +43,7 @@ def batches(engine: Engine, prompts: Prompts, paths: Sequence[Path], reach: Tens
     layers = len({(sender, receiver[0]) for sender, receiver in paths if receiver}) + len(engine.model.blocks)
     planner = engine.planner
     each = downstream(prompts, reach).sum(1) * layers * planner.width * planner.item
-    return list(planner.batches(prompts.lengths, [(each, planner.budget / 2)]))
+    return list(planner.batches(prompts, [(each, planner.budget / 2)]))
 
 
 def patch_paths(

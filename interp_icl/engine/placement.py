@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from interp_icl.engine.edits import Edit, Lookup, Source, Variant
 from interp_icl.engine.finite import require_finite
-from interp_icl.models.anatomy import PAIR_SITES, Place, hook_point, units
+from interp_icl.models.anatomy import PAIR_SITES, Place, hook_point, units, weight_like
 from interp_icl.prompts.core import Positions, Prompts
 
 _PATTERN_NUMBERS = 2**23
@@ -115,6 +115,7 @@ class Editor:
         self.places = self._read_places | set(self._edits)
         self.kept: dict[Place, Tensor] = {}
         self.fired: set[Place] = set()
+        self._device = weight_like(model).device
         self.focus(None, torch.empty(0))
         self._refuse_blind_tokens()
 
@@ -167,12 +168,12 @@ class Editor:
         edited = rows.reshape(by_token.shape)
         return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
 
-    def keep_pattern(self, layer: int, weights_of: Callable[[list[int]], Tensor]) -> None:
+    def keep_pattern(self, layer: int, weights_of: Callable[[Tensor], Tensor]) -> None:
         """Note a layer's pattern. It grows with the length squared, so take a few heads at a time."""
         place, chosen = ("pattern", layer), self.reads and self.reads.heads
-        heads = chosen[layer] if chosen else list(range(units(self.model, place)))
+        heads = torch.tensor(chosen[layer]) if chosen else torch.arange(units(self.model, place))
         step = max(1, _PATTERN_NUMBERS // max(1, len(self.read_tokens) * self.batch.width))
-        parts = [self._summarised(place, weights_of(heads[i : i + step])) for i in range(0, len(heads), step)]
+        parts = [self._summarised(place, weights_of(some)) for some in heads.split(step)]
         self.kept[place] = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         self.fired.add(place)
 
@@ -182,7 +183,7 @@ class Editor:
             rows.clamp(min=0) if site == "scores" else rows
         )  # a hidden key's score may be minus infinity
         require_finite(checked, f"The activations at {site} in layer {layer}")
-        summarise = self.reads.summarise if self.reads else None
+        rows, summarise = rows.to(self._device), self.reads.summarise if self.reads else None
         return summarise(self.batch, place, rows) if summarise else rows
 
     def _apply(self, edit: Edit, rows: Tensor) -> None:

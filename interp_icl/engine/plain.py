@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 from interp_icl.engine.borrowing import hooked, replaced
 from interp_icl.engine.placement import Editor
 from interp_icl.engine.readouts import Outputs
-from interp_icl.models.anatomy import hf_config, weight_like, windows
+from interp_icl.models.anatomy import Window, hf_config, weight_like, windows
+from interp_icl.models.kernels import wide_linear
+from interp_icl.models.weights import affine_map
 from interp_icl.prompts.core import Prompts
 
 
@@ -34,7 +37,7 @@ def forward(editor: Editor, variant: range | None) -> Outputs:
 def scored_logits(model: Any, prompts: Prompts) -> Tensor:
     """[scored token, output], unembedding only the positions at which some prompt is scored."""
     weight, columns = weight_like(model), prompts.scored.any(0).nonzero()[:, 0]
-    with first_layer_masked(model.blocks[0], prompts):
+    with first_layer_masked(model.blocks[0], prompts), _unrounded_logits(model):
         result = model.original_model(
             **model_inputs(prompts.inputs, prompts.positions, weight),
             attention_mask=_mask(model, prompts, weight),
@@ -44,7 +47,16 @@ def scored_logits(model: Any, prompts: Prompts) -> Tensor:
     logits: Tensor = getattr(result, "logits", result)
     if logits.shape[1] != len(columns):  # some architectures ignore logits_to_keep
         logits = logits[:, columns]
-    return logits[prompts.scored[:, columns]]
+    return logits[prompts.scored[:, columns]].to(weight.device)
+
+
+def _unrounded_logits(model: Any) -> AbstractContextManager[None]:
+    """In half precision, logits near 100 have steps of up to 0.5, so they are computed in float32."""
+    like = weight_like(model)
+    if like.element_size() >= 4:
+        return nullcontext()
+    weight, bias = affine_map(model.unembed, like)
+    return replaced({model.unembed.original_component: partial(wide_linear, weight=weight, bias=bias)})
 
 
 def first_layer_masked(block: torch.nn.Module, prompts: Prompts) -> AbstractContextManager[None]:
@@ -79,11 +91,14 @@ def model_inputs(inputs: Tensor, positions: Tensor, weight: Tensor) -> dict[str,
     return arguments | {"output_attentions": False}
 
 
-def within(window: int | None, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-    """Which keys lie inside a sliding window [..., query, key]."""
+def within(window: Window | None, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """Which keys lie inside a window [..., query, key]."""
     if window is None:
         return torch.ones((), dtype=torch.bool)
-    return (query_positions[..., :, None] - key_positions[..., None, :]).abs() < window
+    queries, keys = query_positions[..., :, None], key_positions[..., None, :]
+    if window.chunked:
+        return queries // window.size == keys // window.size
+    return (queries - keys).abs() < window.size
 
 
 def additive(mask: Tensor, weight: Tensor) -> Tensor:

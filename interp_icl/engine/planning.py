@@ -12,7 +12,7 @@ from interp_icl.checks import positive, whole_number
 from interp_icl.engine.edits import Source, Variant
 from interp_icl.engine.packing import downstream
 from interp_icl.engine.placement import Batch, Reads
-from interp_icl.models.anatomy import PAIR_SITES, weight_like
+from interp_icl.models.anatomy import PAIR_SITES, rope_switch, weight_like
 from interp_icl.prompts.core import Prompts
 
 _MOST_HELD = 64
@@ -24,21 +24,31 @@ class Options:
     """How to run. Every analysis takes these as keywords. They change results by float noise at most.
 
     Attributes:
-        memory_gb: The working memory to plan for, above the weights. One prompt always runs whole.
+        memory_gb: The working memory to plan for, above the weights: by default 1, or on a GPU half of
+            what is free. One prompt always runs whole.
         batch_size: The most prompts to run at once.
         fast: False runs one ordinary forward pass for each variant.
         progress: Show a progress bar on stderr when a job takes more than two seconds.
     """
 
-    memory_gb: float = 1.0
+    memory_gb: float | None = None
     batch_size: int | None = None
     fast: bool = True
     progress: bool = True
 
     def __post_init__(self) -> None:
-        positive("memory_gb", self.memory_gb)
+        if self.memory_gb is not None:
+            positive("memory_gb", self.memory_gb)
         if self.batch_size is not None:
             whole_number("batch_size", self.batch_size, 1)
+
+
+def _usual_bytes(device: torch.device) -> float:
+    """All processes must cut a job alike, so they take the least of theirs."""
+    if device.type != "cuda":
+        return 1e9
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(cluster.from_each(lambda: torch.cuda.mem_get_info(device)[0] + cached)) / 2
 
 
 class Planner:
@@ -48,7 +58,8 @@ class Planner:
         cfg, weight = model.cfg, weight_like(model)
         self.cfg, self.options = cfg, options
         self.item = max(4, weight.element_size())
-        self.budget = options.memory_gb * 1e9
+        self.budget = _usual_bytes(weight.device) if options.memory_gb is None else options.memory_gb * 1e9
+        self.rope_switch = rope_switch(model)
         self.width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
         widest = max(cfg.d_mlp or 0, 4 * self.width)
         self.token_bytes = self.item * (12 * self.width + 4 * widest)  # inside one block
@@ -85,7 +96,7 @@ class Planner:
             (tail, self.chunk_rows),
             (prompts.scored.sum(1), self.output_rows),
         ]
-        for ids in self.batches(lengths, limits, group):
+        for ids in self.batches(prompts, limits, group):
             state = (
                 int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
             )
@@ -111,7 +122,7 @@ class Planner:
         # Every prompt is unembedded at each position where any prompt of its batch is scored.
         memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes * unembedded
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
-        return self.batches(lengths, limits)
+        return self.batches(prompts, limits)
 
     def _in_one_block(self, lengths: Tensor) -> Tensor:
         """The most bytes that an ordinary pass through a block holds [prompt]."""
@@ -130,16 +141,19 @@ class Planner:
         """Batches that hold every layer's keys and values. Each new token reads all weights once a batch."""
         lengths, heads = prompts.lengths, self.cfg.n_key_value_heads or self.cfg.n_heads
         held = self.item * (2 * self.cfg.n_layers * heads * self.cfg.d_head + 2 * lengths)
-        return self.batches(lengths, [(lengths * (self.token_bytes + held), self.budget)])
+        return self.batches(prompts, [(lengths * (self.token_bytes + held), self.budget)])
 
     def batches(
-        self, lengths: Tensor, limits: list[tuple[Tensor, float]], group: Tensor | None = None
+        self, prompts: Prompts, limits: list[tuple[Tensor, float]], group: Tensor | None = None
     ) -> Iterator[Tensor]:
         """Runs of similar length within one group, as even as the limits on their summed costs allow.
 
         The last group is cut so that every process has as many batches.
         """
+        lengths = prompts.lengths
         group = torch.zeros_like(lengths) if group is None else group
+        if self.rope_switch is not None:  # a long prompt would change the frequencies of its short neighbours
+            group = 2 * group + ((prompts.positions * prompts.real).amax(1) >= self.rope_switch)
         limits = [*limits, (torch.ones_like(lengths), self.options.batch_size or len(lengths))]
         order = (group * (lengths.max() + 1) + lengths).argsort(stable=True)
         share = torch.stack([cost.double() / limit for cost, limit in limits]).amax(0)

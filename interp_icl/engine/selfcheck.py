@@ -12,16 +12,17 @@ from torch import nn
 from interp_icl.engine.borrowing import evaluating, fused_forwards, replaced, unhooked
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast import run_fast
-from interp_icl.engine.placement import Batch, Editor
+from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward, scored_logits
 from interp_icl.models.agreement import TOLERANCE, distance
-from interp_icl.models.anatomy import hf_config, weight_like, windows
+from interp_icl.models.anatomy import head_counts, hf_config, weight_like, windows
 from interp_icl.models.small import SmallTransformer
 from interp_icl.prompts.core import Prompts, Role
 from interp_icl.prompts.schemes import kept_tokens
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack
 
 _LONGEST = 600
+_EARLY_TOLERANCE = 0.03
 _ENDS = 64  # the tokens at each end of a prompt that a short check keeps
 _UNLIMITED_RANGE = ("gpt2", "gpt_neox", "gptj", "llama", "qwen2", "qwen3")
 
@@ -68,17 +69,27 @@ def _compare(model: Any, modules: list[nn.Module], prompt: Prompts) -> str | Non
     final = prompt.scored & (prompt.scored.cumsum(1) == prompt.scored.sum())
     batch = Batch(replace(prompt, scored=final), torch.tensor([0]))
     edit = Edit("attn_out", 0, positions=final, operation="scale", value=0.5)
-    name = model.cfg.architecture
+    name, dtype = model.cfg.architecture, weight_like(model).dtype
+    if not all(head_counts(model)):
+        return f"some layers of {name} mix tokens without attention"
+    # Half precision leaves the logits so uncertain that another kind of attention could pass. So the heads
+    # of the first layers are compared too, before rounding has built up.
+    early = Reads([("z", layer) for layer in range(len(model.blocks))[:2]], "all", lambda *_: None)
+    editors = [Editor(model, batch, [], [[edit]], early if dtype.itemsize < 4 else None) for _ in range(2)]
     try:
         with replaced(fused_forwards(modules)):
-            run = run_fast(
-                Editor(model, batch, [], [[edit]], None), lambda _: None, chunk_rows=1, output_rows=1
-            )
+            run = run_fast(editors[0], lambda _: None, chunk_rows=1, output_rows=1)
             fast = [outputs for _, outputs in run][-1].whole
     except Exception as error:  # whatever an unforeseen architecture raises, the plain way still works
         return f"the fast path cannot run {name} ({type(error).__name__}: {error})"
-    plain = forward(Editor(model, batch, [], [[edit]], None), range(1)).whole
-    if (gap := distance(fast, plain)) > TOLERANCE[weight_like(model).dtype]:
+    plain = forward(editors[1], range(1)).whole
+    if editors[1].reads:
+        forward(editors[1], None)
+    for place, heads in editors[1].kept.items():
+        gap = float((editors[0].kept[place].float() - heads.float()).norm() / heads.float().norm())
+        if gap > _EARLY_TOLERANCE:
+            return f"the fast path's heads differ from {name}'s own by {gap:.1e} (relative)"
+    if (gap := distance(fast, plain)) > TOLERANCE[dtype]:
         return f"the fast path differs from {name}'s own forward pass by {gap:.1e} (relative)"
     return None
 

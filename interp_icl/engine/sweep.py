@@ -42,7 +42,7 @@ _PLAIN_VARIANTS = 64  # in one piece, so that a stopped sweep loses little
 class RunOptions(TypedDict, total=False):
     """The keywords of ``Options``."""
 
-    memory_gb: float
+    memory_gb: float | None
     batch_size: int | None
     fast: bool
     progress: bool
@@ -235,9 +235,10 @@ class Engine:
                     if indices == [-1]:
                         scored.intact = outputs
                     if readout:
-                        found.append(readout.compute(outputs, scored).cpu())
-                        require_finite(found[-1], "The metric's values")
-            return Found(torch.cat(found), editor.finish())
+                        found.append(readout.compute(outputs, scored))
+            values = torch.cat(found).cpu()  # once, since a GPU must be waited for
+            require_finite(values, "The metric's values")
+            return Found(values, editor.finish())
 
         with self.borrowed(prompts, edits):
             plain = self.obstacle(prompts, edits, reads)

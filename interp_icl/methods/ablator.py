@@ -16,7 +16,7 @@ from interp_icl.engine.edits import Edit, Source
 from interp_icl.engine.metrics import Metric, MetricLike, resolved
 from interp_icl.engine.sources import Donors, RoleMeans
 from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import head_counts, units
+from interp_icl.models.anatomy import attention_layers, head_counts, units
 from interp_icl.prompts.alignment import kinds
 from interp_icl.prompts.core import Positions, Prompts, Scheme, positions_name
 from interp_icl.results.heads import OWN_REFERENCE, Head
@@ -110,7 +110,7 @@ class Ablator:
         metric = resolved(metric, prompts, engine.model)
         if smallest_effect is not None:
             metric = replace(metric, smallest_effect=smallest_effect)
-        engine.check(prompts, [Edit(site, 0, positions=positions)])
+        engine.check(prompts, [Edit(site, attention_layers(engine.model)[0], positions=positions)])
         value: float | Source = 0.0
         if method == "zero":
             if reference is not None:

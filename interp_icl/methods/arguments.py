@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from interp_icl.checks import MAX_SEED, whole_number
+from interp_icl.engine.borrowing import own_precision
 from interp_icl.models.anatomy import require_bridge
 from interp_icl.prompts.core import require_prompts
 
@@ -23,7 +24,8 @@ def analysis(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
     def checked(*args: Any, **kwargs: Any) -> Returned:
         plain = [_checked(name, value) for name, value in zip(names, args, strict=False)]
         keywords = {name: _checked(name, value) for name, value in kwargs.items()}
-        return function(*plain, *args[len(names) :], **keywords)
+        with own_precision():
+            return function(*plain, *args[len(names) :], **keywords)
 
     return checked
 

@@ -9,9 +9,10 @@ from interp_icl.engine.finite import require_finite
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.engine.writes import head_writes, require_sum
 from interp_icl.methods.arguments import analysis
-from interp_icl.models.anatomy import head_counts
-from interp_icl.models.writes import head_writes, output_rows, read_through
+from interp_icl.models.anatomy import UnsupportedError, head_counts
+from interp_icl.models.writes import output_rows, read_through
 from interp_icl.prompts.answers import decision
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.grids import Grid
@@ -68,13 +69,20 @@ def _aim(prompts: Prompts) -> str:
 def _direct(engine: Engine, prompts: Prompts) -> Tensor:
     model, (token, rivals) = engine.model, decision(prompts)
     counts, final = head_counts(model), ("resid_post", len(model.blocks) - 1)
+    if not all(counts):
+        raise UnsupportedError("Attribution needs attention in every layer, and this model is a hybrid.")
     sites = ["z", "attn_out", *([] if model.cfg.attn_only else ["mlp_out"])]
     places = [("resid_pre", 0), final, *((site, layer) for site in sites for layer in range(len(counts)))]
     found = dict(zip(places, activations(engine, prompts, places, token), strict=True))
-    total = sum(widen(own) for (site, _), own in found.items() if site not in ("z", "resid_post"))
-    tolerance = 1e-3 if found[final].element_size() >= 4 else 5e-2
-    if (total - found[final]).norm() > tolerance * widen(found[final]).norm():
-        raise ValueError("Attribution needs a residual stream that is the sum of its parts.")
+    total = torch.stack(
+        [widen(own) for (site, _), own in found.items() if site not in ("z", "resid_post")]
+    ).sum(0)
+    require_sum(
+        total,
+        found[final],
+        model,
+        "Attribution needs a residual stream that is the sum of its parts, and it is not",
+    )
     targets = prompts.targets[token].to(found[final].device)
     numbers = targets.is_floating_point()
     direction = (
@@ -92,7 +100,7 @@ def _direct(engine: Engine, prompts: Prompts) -> Tensor:
     values = direction.new_full((len(counts), max(counts) + len(sites) - 2, len(prompts)), torch.nan)
     for layer, count in enumerate(counts):
         values[layer, :count] = torch.einsum(
-            "phm,pm->hp", head_writes(model, layer, found["z", layer]), direction
+            "phm,pm->hp", head_writes(model, layer, found["z", layer], found["attn_out", layer]), direction
         )
         if "mlp_out" in sites:
             values[layer, -1] = (found["mlp_out", layer][:, 0] * direction).sum(1)

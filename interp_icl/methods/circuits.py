@@ -1,6 +1,7 @@
 """Which heads feed which, and how much do they do alone?"""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -23,7 +24,7 @@ from interp_icl.methods.attribution import attribute_logits
 from interp_icl.methods.evaluation import evaluate_controls
 from interp_icl.methods.head_scores import attention_shares, score_heads
 from interp_icl.methods.pruning import retention
-from interp_icl.models.anatomy import is_live
+from interp_icl.models.anatomy import UnsupportedError, head_counts, is_live
 from interp_icl.prompts.core import Prompts, Scheme, split_queries
 from interp_icl.results.base import Result
 from interp_icl.results.circuits import Circuit
@@ -128,10 +129,11 @@ def study_circuit(
     results["head_scores"] = score_heads(model, prompts, seed=seed, **run)
     for by in ("role", "demonstration"):
         results[f"attention_by_{by}"] = attention_shares(model, rest.prompts, heads, by=by, **run)
-    results["attribution"] = attribute_logits(model, prompts, seed=seed, **run)
+    with suppress(UnsupportedError):
+        results["attribution"] = attribute_logits(model, prompts, seed=seed, **run)
     results["patched_heads"] = interventions.patch_heads(model, prompts, **scoring)
     results["patched_layers"] = interventions.patch_layers(model, prompts, **scoring)
-    if is_live(model, ("scores", 0)):
+    if all(head_counts(model)) and is_live(model, ("scores", 0)):
         pairs = [("query", role) for role in ("labels", "inputs") if prompts.select(role).any()]
         results["knockout"] = interventions.knock_out(model, prompts, pairs, **scoring)
     if not model.cfg.attn_only:

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.engine import readouts
 from interp_icl.engine.branching import score_versions
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import PROB, SQUARED_ERROR, correctness
-from interp_icl.engine.readouts import widen
+from interp_icl.engine.metrics import ACCURACY, PROB, SQUARED_ERROR, correctness, measured_together
+from interp_icl.engine.readouts import Readout, widen
 from interp_icl.engine.soft_tokens import learn_soft_tokens
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.engine.writes import head_writes
 from interp_icl.methods.ablation import RANDOM_DRAWS
 from interp_icl.methods.ablator import checked_heads, head_grid
 from interp_icl.methods.arguments import analysis
@@ -32,8 +32,7 @@ from interp_icl.methods.vectors import (
     ConceptVector,
     Injection,
 )
-from interp_icl.models.anatomy import fingerprint
-from interp_icl.models.writes import head_writes
+from interp_icl.models.anatomy import attention_layers, fingerprint
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.answers import best_constant
 from interp_icl.prompts.core import Prompts, Role
@@ -146,8 +145,12 @@ def _validated(engine: Engine, parts: Split, candidates: Sequence[Injection]) ->
     variants = [[each.edit()] for each in candidates]
     if parts.validation.targets.is_floating_point():
         return -engine.sweep(parts.validation, variants, SQUARED_ERROR)[1:].mean(1)
-    both = readouts.together([readouts.PROB, readouts.ACCURACY])
-    return engine.score(parts.validation, variants, both)[1:].sum(2).mean(1)
+
+    def run(version: Prompts, readout: Readout) -> Tensor:
+        return engine.score(version, variants, readout)[1:]
+
+    probability, accuracy = measured_together(run, parts.validation, [PROB, ACCURACY])
+    return (probability + accuracy).mean(1)
 
 
 def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
@@ -158,6 +161,27 @@ def _at_last(engine: Engine, prompts: Prompts, site: str) -> list[Tensor]:
     """For each layer, [prompt, head, width]."""
     places = [(site, layer) for layer in range(len(engine.model.blocks))]
     return [widen(found) for found in activations(engine, prompts, places, prompts.token_at("last"))]
+
+
+class _Means(NamedTuple):
+    """At the last token: each layer's mean ``z`` [head, d_head], and each head's mean write."""
+
+    outputs: dict[int, Tensor]
+    writes: dict[Head, Tensor]
+
+    def summed(self, heads: Sequence[Head]) -> Tensor:
+        return torch.stack([self.writes[head] for head in heads]).sum(0)
+
+
+def _head_means(engine: Engine, prompts: Prompts) -> _Means:
+    layers, means = attention_layers(engine.model), _Means({}, {})
+    places = [(site, layer) for layer in layers for site in ("z", "attn_out")]
+    found = activations(engine, prompts, places, prompts.token_at("last"))
+    for layer, z, attn_out in zip(layers, found[::2], found[1::2], strict=True):
+        means.outputs[layer] = widen(z).mean(0).cpu()
+        writes = head_writes(engine.model, layer, z, attn_out).mean(0).cpu()
+        means.writes.update({(layer, head): write for head, write in enumerate(writes)})
+    return means
 
 
 def _from_heads(
@@ -171,41 +195,30 @@ def _from_heads(
 ) -> _Found:
     model, everyone = engine.model, checked_heads(engine.model, None)
 
-    def indirect(outputs: list[Tensor], ranking: Prompts) -> Tensor:
-        means = [z.mean(0).cpu() for z in outputs]
-        edits = [Edit("z", layer, [head], "last", "set", means[layer]) for layer, head in everyone]
+    def indirect(means: _Means, ranking: Prompts) -> Tensor:
+        edits = [Edit("z", layer, [head], "last", "set", means.outputs[layer]) for layer, head in everyone]
         return torch.stack(
             [_merit(engine, own, edits) for own in (ranking.shuffled(seed), ranking.zero_shot())]
         )
 
-    def writes(outputs: list[Tensor]) -> dict[Head, Tensor]:
-        means = [head_writes(model, layer, z).mean(0).cpu() for layer, z in enumerate(outputs)]
-        return {(layer, head): means[layer][head] for layer, head in everyone}
-
-    def summed(written: dict[Head, Tensor], heads: Sequence[Head]) -> Tensor:
-        return torch.stack([written[head] for head in heads]).sum(0)
-
-    outputs = _at_last(engine, parts.clean, "z")
-    effects = [indirect(outputs, parts.ranking)]
-    effects += [indirect(_at_last(engine, clean, "z"), ranking) for clean, ranking in parts.others[1:]]
+    means = _head_means(engine, parts.clean)
+    effects = [indirect(means, parts.ranking)]
+    effects += [indirect(_head_means(engine, clean), ranking) for clean, ranking in parts.others[1:]]
     grids = torch.stack([head_grid(model, everyone, own) for own in torch.cat(effects, 2)])
-    own, ranked = (
-        writes(outputs),
-        {name: most_harmful(grids[RANKINGS.index(name)], True) for name in rankings},
-    )
+    ranked = {name: most_harmful(grids[RANKINGS.index(name)], True) for name in rankings}
     if len(layers) > _LAYERS_KEPT:  # a middling head count shortlists the layers
-        trials = [summed(own, heads[: counts[len(counts) // 2]]) for heads in ranked.values()]
+        trials = [means.summed(heads[: counts[len(counts) // 2]]) for heads in ranked.values()]
         merit = _validated(engine, parts, [Injection(vector, i, "add") for vector in trials for i in layers])
         layers = [layers[i] for i in merit.view(len(trials), -1).amax(0).topk(_LAYERS_KEPT).indices]
     choices = [
         (name, ranked[name][:count], layer) for name in rankings for count in counts for layer in layers
     ]
-    candidates = [Injection(summed(own, heads), layer, "add") for _, heads, layer in choices]
+    candidates = [Injection(means.summed(heads), layer, "add") for _, heads, layer in choices]
     ranking, chosen, _ = choices[best := _best(engine, parts, candidates)]
-    unrelated = summed(writes(_at_last(engine, parts.others[0][0][:_CONTROL_PROMPTS], "z")), chosen)
-    mislabelled = summed(writes(_at_last(engine, parts.clean.shuffled(seed), "z")), chosen)
+    unrelated = _head_means(engine, parts.others[0][0][:_CONTROL_PROMPTS]).summed(chosen)
+    mislabelled = _head_means(engine, parts.clean.shuffled(seed)).summed(chosen)
     orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(RANDOM_DRAWS)]
-    random = [summed(own, [everyone[i] for i in order]) for order in orders]
+    random = [means.summed([everyone[i] for i in order]) for order in orders]
     return _Found(candidates[best], unrelated, mislabelled, chosen, grids, random, ranking)
 
 

@@ -14,12 +14,12 @@ from interp_icl.engine.placement import Reads
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.sources import Recording, activations
 from interp_icl.engine.sweep import Engine, RunOptions
+from interp_icl.engine.writes import head_writes
 from interp_icl.learners import dual
 from interp_icl.methods.ablator import checked_heads
 from interp_icl.methods.arguments import analysis
 from interp_icl.models.anatomy import uses_softmax
 from interp_icl.models.loading import untrained_like
-from interp_icl.models.writes import head_writes
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.base import Result
 from interp_icl.results.dual import DualModel, relative
@@ -64,9 +64,13 @@ def _step(attending: Attending, shots: int, features: int | None, seed: int) -> 
         before, after = dual.trained(weights.mT, values, demos >= 0)
     else:
         generator, root = torch.Generator().manual_seed(seed), attending.scale**0.5
-        directions = torch.randn(features, keys.shape[3], generator=generator).to(keys.device, torch.float64)
+        device = "cpu" if keys.is_mps else keys.device  # Apple's GPUs have no float64
+        directions = torch.randn(features, keys.shape[3], generator=generator).to(device, torch.float64)
         seen = (own.expand(keys.shape[:3]) for own in (attending.visible(last)[:, :, 0], demos))
-        inputs = [own.flatten(0, 1) for own in (attending.queries(last) * root, keys * root, values, *seen)]
+        inputs = [
+            own.flatten(0, 1).to(device)
+            for own in (attending.queries(last) * root, keys * root, values, *seen)
+        ]
         found, heads = [], max(1, _FEATURE_NUMBERS // (features * keys.shape[2]))
         for query, own, held, visible, demo in zip(*(part.split(heads) for part in inputs), strict=True):
             asked, mapped = dual.random_features(query.double(), own.double(), visible, directions)
@@ -149,11 +153,12 @@ def _through_mlps(
     read = iter(activations(engine, prompts, places, prompts.token_at("last")))
     mapped = {}
     for layer, (output, kernel, initial, updates, z) in found.items():
-        state, actual = (next(read) + next(read))[:, 0], widen(next(read).cpu())
+        before, attn_out, actual = next(read), next(read), widen(next(read).cpu())
+        state = (before + attn_out)[:, 0]
         parts = torch.cat(
             [torch.stack([output, kernel, initial], 1) - z[:, None], updates.transpose(1, 2)], 1
         )
-        writes = head_writes(engine.model, layer, z.to(state), parts.to(state.device)).sum(2)
+        writes = head_writes(engine.model, layer, z.to(state), attn_out, parts.to(state.device)).sum(2)
         own = held_mlp(engine.model, layer, state, writes).cpu()[:, None]
         mapped[layer] = [*own[:, :, 1:4].unbind(2), own[:, :, 4:] - own[:, :, :1], actual]
     return mapped
@@ -238,7 +243,7 @@ def dual_bound(
     shown, shots, softmax = prompts.demos >= 0, int(prompts.shots.max()), uses_softmax(model)
 
     def collect(attending: Attending) -> list[Tensor]:
-        keys, values = (part[:, unit].double() for part in attending.keys_and_values())
+        keys, values = (part[:, unit].cpu().double() for part in attending.keys_and_values())
         return [
             F.pad(t, (0, 0, 0, shown.shape[1] - t.shape[1])) for t in (keys * attending.scale**0.5, values)
         ]

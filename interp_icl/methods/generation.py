@@ -6,6 +6,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.decoding import generated
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.arguments import analysis
+from interp_icl.models.anatomy import stop_tokens
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.tokens import written
 
@@ -14,6 +15,6 @@ MAX_TOKENS = 256
 
 @analysis
 def generate(model: Any, prompts: Prompts, tokens: int = 8, **options: Unpack[RunOptions]) -> list[str]:
-    """Continue each prompt greedily from its last token, under any open edits, up to an end-of-text token."""
+    """Continue each prompt greedily from its last token, under any open edits, up to a stop token."""
     count = whole_number("tokens", tokens, 1, MAX_TOKENS)
-    return written(model, generated(Engine(model, **options), prompts, count))
+    return written(model, generated(Engine(model, **options), prompts, count), stop_tokens(model))

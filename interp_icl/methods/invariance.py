@@ -21,7 +21,7 @@ from interp_icl.engine.readouts import (
 )
 from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.arguments import analysis
-from interp_icl.models.anatomy import describe_model, weight_like
+from interp_icl.models.anatomy import describe_model, has_experts, weight_like
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.prompts.schemes import MASKS
@@ -33,6 +33,7 @@ from interp_icl.results.scores import Comparison
 CHANGE = "largest output change"
 _ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4}  # of the largest output
 _RATES = "flip rate", "accuracy", "accuracy, averaged over orders"
+_ROUTED_SHARE = 0.03  # of that rounding, for a change in which tokens go through an expert together
 _COPIES = 10  # of the outputs, while orders are compared
 MAX_ORDERS = 1000
 _CHECKED_PROMPTS, _CHECKED_SHOTS = 4, 4
@@ -149,6 +150,8 @@ def scheme_properties(
             engine.score(own, [], LARGEST_OUTPUT).max()
         )
         moved = engine.score(replace(own, scored=own.predicting()), _label_edits(own, -1), EACH_CHANGE)[1:]
+        if has_experts(model):  # elsewhere, a token that is not reached keeps every bit
+            moved = moved.where(moved > _ROUTED_SHARE * noise, 0)
         itself, shots = moved.diagonal(dim1=0, dim2=2), len(moved)
         share = ((moved > 0).sum((0, 2)) - (itself > 0).sum(1)) / (shots * (shots - 1))
         columns.append(torch.stack([order, itself.amax(1), share.to(order)]))

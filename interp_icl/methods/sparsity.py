@@ -7,7 +7,14 @@ import torch
 
 from interp_icl.checks import positive, whole_number
 from interp_icl.methods.arguments import analysis
-from interp_icl.models.anatomy import describe_model, require_bridge
+from interp_icl.models.anatomy import (
+    attention_layers,
+    describe_model,
+    projection,
+    require_bridge,
+    weight_like,
+)
+from interp_icl.models.weights import affine_map
 from interp_icl.results.lines import Lines
 
 
@@ -19,10 +26,11 @@ def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3,
     limits = sorted(positive("Each threshold", value) for value in thresholds)
     whole_number("The number of thresholds", len(limits), 1)
     lines: dict[str, torch.Tensor] = {}
-    for name in ("W_Q", "W_K", "W_V"):
+    layers = attention_layers(model)
+    for name, site in {"W_Q": "q", "W_K": "k", "W_V": "v"}.items():
         shares, normal = [], []
-        for block in model.blocks:
-            sizes = getattr(block.attn, name).float().abs()
+        for layer in layers:
+            sizes = affine_map(projection(model, (site, layer)), weight_like(model))[0].float().abs()
             if not sizes.isfinite().all():
                 raise ValueError(f"The model's {name} has NaN or infinite weights.")
             shares.append(torch.stack([(sizes < limit).float().mean() for limit in limits]).cpu())
@@ -35,5 +43,5 @@ def weight_sparsity(model: Any, thresholds: Sequence[float] = (1e-5, 1e-4, 1e-3,
         heading="Weight sparsity",
         explanation="Von Oswald's construction is almost all zeros. Sparsity depends on the basis, though: a "
         "rotated construction is dense, and computes the same.",
-        settings={"model": describe_model(model), "over": f"{len(model.blocks)} layers"},
+        settings={"model": describe_model(model), "over": f"{len(layers)} layers"},
     )

@@ -19,7 +19,7 @@ from interp_icl.engine.sweep import Engine, RunOptions
 from interp_icl.methods.arguments import analysis
 from interp_icl.methods.evaluation import commonest_answer
 from interp_icl.methods.invariance import MAX_ORDERS
-from interp_icl.models.anatomy import Place, is_live
+from interp_icl.models.anatomy import Place, head_counts, is_live
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.choices import Choices
@@ -200,8 +200,10 @@ def compare_fine_tuning(
         orders: How many orders of the demonstrations the order sensitivity takes.
     """
     engine, orders = Engine(model, **options), whole_number("orders", orders, 2, MAX_ORDERS)
-    if not is_live(model, ("scores", 0)):
-        raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
+    if not all(head_counts(model)) or not is_live(model, ("scores", 0)):
+        raise ValueError(
+            f"TransformerLens does not give attention scores in every layer of {model.cfg.architecture}."
+        )
     orders = 1 + len(prompts.other_orders(orders - 1, seed))
     if rate is None:
         tuning = prompts.halves(seed)[0][:_TUNING_PROMPTS]

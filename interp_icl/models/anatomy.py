@@ -1,7 +1,7 @@
 """Where things are in a bridged model."""
 
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformer_lens import TransformerBridge
@@ -9,6 +9,7 @@ from transformers import PretrainedConfig
 
 from interp_icl.models.checkpoints import weight_sample
 from interp_icl.models.pretrained import require_decoder
+from interp_icl.models.weights import each_weight
 
 # In the order in which a block reaches them. ``hook_resid_mid`` is absent on purpose: it is the input of
 # the MLP's norm, so an edit there misses the residual stream. Add to ``attn_out`` instead.
@@ -30,6 +31,17 @@ Place = tuple[str, int]
 """A site and a layer."""
 
 
+class UnsupportedError(ValueError):
+    """The model's architecture does not allow an analysis."""
+
+
+class Window(NamedTuple):
+    """A token sees this many positions, itself included: those before it or, if ``chunked``, of its chunk."""
+
+    size: int
+    chunked: bool = False
+
+
 def require_bridge(model: Any) -> None:
     """Refuse anything but a bridged decoder."""
     if not isinstance(model, TransformerBridge):
@@ -39,9 +51,9 @@ def require_bridge(model: Any) -> None:
 
 
 def hf_config(model: Any) -> Any:
-    """The Hugging Face config, or None for another kind of model."""
+    """The Hugging Face config of the language model, or None for another kind of model."""
     config = getattr(model.original_model, "config", None)
-    return config if isinstance(config, PretrainedConfig) else None
+    return config.get_text_config() if isinstance(config, PretrainedConfig) else None
 
 
 def hook_point(model: Any, place: Place) -> torch.nn.Module:
@@ -51,8 +63,17 @@ def hook_point(model: Any, place: Place) -> torch.nn.Module:
     try:
         point = attrgetter(SITES[site])(block)
     except AttributeError:
-        raise ValueError(f"Layer {layer} of this model has no {site!r} site.") from None
+        raise UnsupportedError(f"Layer {layer} of this model has no {site!r} site.") from None
     return point
+
+
+def projection(model: Any, place: Place) -> Any:
+    """The linear layer that gives a layer's ``q``, ``k`` or ``v``."""
+    site, layer = place
+    try:
+        return attrgetter(f"attn.{site}")(model.blocks[layer])
+    except AttributeError:
+        raise UnsupportedError(f"Layer {layer} of this model has no single matrix for {site!r}.") from None
 
 
 def is_live(model: Any, place: Place) -> bool:
@@ -71,6 +92,14 @@ def head_counts(model: Any) -> list[int]:
     return [units(model, ("z", layer)) for layer in range(len(model.blocks))]
 
 
+def attention_layers(model: Any) -> list[int]:
+    """The layers that have heads. In a hybrid model, the others mix tokens in another way."""
+    layers = [layer for layer, count in enumerate(head_counts(model)) if count]
+    if not layers:
+        raise ValueError(f"{model.cfg.architecture} has no attention heads that TransformerLens can reach.")
+    return layers
+
+
 def units(model: Any, place: Place) -> int:
     """How many heads a site has: key-value heads at k and v, and 1 outside attention."""
     site, layer = place
@@ -83,23 +112,55 @@ def units(model: Any, place: Place) -> int:
     return (site in ("k", "v") and model.cfg.n_key_value_heads) or heads
 
 
-def windows(model: Any) -> list[int | None]:
-    """For each layer, how many positions back a token can see, itself included; None is no limit."""
-    config = hf_config(model)
-    window = getattr(config, "sliding_window", None)
+def windows(model: Any) -> list[Window | None]:
+    """For each layer, how far a token can see; None is no limit."""
+    config, limits = hf_config(model), {}
+    if size := getattr(config, "sliding_window", None):
+        limits["sliding_attention"] = Window(size)
+    if size := getattr(config, "attention_chunk_size", None):
+        limits["chunked_attention"] = Window(size, chunked=True)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(model.blocks)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [limits.get(kind) for kind in kinds]
+
+
+def rope_switch(model: Any) -> int | None:
+    """Under LongRoPE, the length past which a whole batch gets other frequencies."""
+    rope = getattr(hf_config(model), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def has_experts(model: Any) -> bool:
+    """Whether tokens are routed to experts, whose rounding then depends on the other tokens of a batch."""
+    return any(name.endswith("experts") for name, _ in model.original_model.named_modules())
+
+
+def stop_tokens(model: Any) -> list[int]:
+    """The tokens with which the model ends a text or a turn."""
+    stops: list[int] = []
+    for owner in (model.tokenizer, getattr(model.original_model, "generation_config", None)):
+        own = getattr(owner, "eos_token_id", None)
+        stops += [] if own is None else [own] if isinstance(own, int) else own
+    return stops
 
 
 def output_count(model: Any) -> int:
     """How many numbers the model gives at each token."""
-    return len(model.unembed.original_component.weight)
+    return int(model.cfg.d_vocab)
+
+
+def home_device(network: torch.nn.Module) -> torch.device:
+    """Where inputs go: the device of the first weight, or the one that Accelerate brings it to."""
+    for module in network.modules():
+        for weight in module.parameters(recurse=False):
+            return torch.device(module._hf_hook.execution_device) if weight.is_meta else weight.device  # type: ignore[union-attr, arg-type]
+    return torch.device("cpu")
 
 
 def weight_like(model: Any) -> torch.Tensor:
-    """A weight, for its device and dtype."""
-    weight: torch.Tensor = next(model.original_model.parameters())
-    return weight
+    """An empty tensor on the model's first device, in the dtype that it computes in."""
+    network = model.original_model
+    dtype = next(weight.dtype for weight in network.parameters() if weight.is_floating_point())
+    return torch.empty(0, dtype=dtype, device=home_device(network))
 
 
 def describe_model(model: Any) -> dict[str, Any]:
@@ -117,7 +178,7 @@ def describe_model(model: Any) -> dict[str, Any]:
 
 def fingerprint(model: Any) -> torch.Tensor:
     """Some entries of every parameter."""
-    return weight_sample(model.original_model.parameters())
+    return weight_sample(each_weight(model.original_model))
 
 
 def has_weights(model: Any, sample: torch.Tensor, dtype: str) -> bool:

@@ -17,6 +17,7 @@ _AVAILABLE = (
 )
 _MIN_PRODUCTS = 2**22  # below this many multiplications, oneDNN's set-up costs more than it saves
 _REORDER_ROWS = 600  # from this many rows on, a copy of the weight in blocked order pays for itself
+_WIDENED_ROWS = 8192
 _LARGE_WEIGHT = 2**17  # but not for a smaller weight, nor does the copy that its gradient would take
 
 
@@ -65,3 +66,12 @@ def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: s
         return _product(x, weight, bias, gelu)
     y = linear(x, weight, bias)
     return y if gelu is None else F.gelu(y, approximate=gelu)
+
+
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``frozen_linear`` in float32 at least, on the weight's device. Half weights are widened in parts."""
+    if weight.element_size() >= 4:
+        return frozen_linear(x.to(weight), weight, bias)
+    wide = x.to(weight.device, torch.float32)
+    y = torch.cat([frozen_linear(wide, part.float()) for part in weight.split(_WIDENED_ROWS)], -1)
+    return y if bias is None else y + bias.detach()

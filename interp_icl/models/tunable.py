@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from interp_icl.models.pretrained import pretrained
+from interp_icl.models.pretrained import peft, pretrained
 
 
 class Tunable:
@@ -31,10 +31,8 @@ class Tunable:
 
 
 def _with_adapters(model: Any, rank: int) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise ValueError("LoRA needs the peft package: pip install peft") from None
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=transposed)
-    return peft.get_peft_model(model, config)
+    config = peft().LoraConfig(
+        r=rank, lora_alpha=rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    return peft().get_peft_model(model, config)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +25,14 @@ class Choices:
 
     Attributes:
         spelt: The tokens of each choice.
-        correct: Which choice is right [prompt].
-        offered: Which choices belong to each prompt's task [prompt, choice].
+        right: Which choices are right [prompt, choice].
+        rivals: Which of the others belong to each prompt's task [prompt, choice].
         versions: Gives the prompts with each choice as their answer. None if one token tells them all apart.
     """
 
     spelt: list[list[int]]
-    correct: Tensor
-    offered: Tensor
+    right: Tensor
+    rivals: Tensor
     versions: Callable[[], Sequence[Any]] | None = None
 
     @property
@@ -40,10 +40,12 @@ class Choices:
         return torch.tensor([tokens[0] for tokens in self.spelt])
 
     def margins(self, scores: Tensor, ids: Tensor | slice) -> Tensor:
-        """The right choice's score minus the best other's, from ``scores`` [variant, prompt, choice]."""
-        right = torch.nn.functional.one_hot(self.correct[ids], len(self.spelt)).bool().to(scores.device)
-        rivals = self.offered[ids].to(scores.device) & ~right
-        return scores[:, right] - scores.masked_fill(~rivals, -torch.inf).amax(-1)
+        """The best right choice's score minus the best rival's, from ``scores`` [variant, prompt, choice]."""
+
+        def best(among: Tensor) -> Tensor:
+            return scores.masked_fill(~among[ids].to(scores.device), -torch.inf).amax(-1)
+
+        return best(self.right) - best(self.rivals)
 
     def apart(self, logprobs: Tensor) -> Tensor:
         """Log-probabilities [..., choice] in which "1" no longer counts the outputs that go on to "10"."""
@@ -59,9 +61,32 @@ class Choices:
 
     def fork(self, prompt: int) -> tuple[int, list[int]]:
         """How many tokens a prompt's choices all start with, and the wrong ones' tokens that come next."""
-        right = self.spelt[int(self.correct[prompt])]
-        offered = [self.spelt[index] for index in self.offered[prompt].nonzero()[:, 0].tolist()]
+        right, rivals = (
+            [self.spelt[i] for i in own[prompt].nonzero()[:, 0].tolist()] for own in (self.right, self.rivals)
+        )
+        offered = [*right, *rivals]
         depth, deepest = 0, min(map(len, offered)) - 1
         while depth < deepest and len({tokens[depth] for tokens in offered}) == 1:
             depth += 1
-        return depth, sorted({tokens[depth] for tokens in offered} - {right[depth]})
+        return depth, sorted({tokens[depth] for tokens in rivals} - {tokens[depth] for tokens in right})
+
+
+class Alternatives(NamedTuple):
+    """The prompts with each of their right answers in turn, and which of those count [prompt, version]."""
+
+    versions: Sequence[Any]
+    counts: Tensor
+
+    @classmethod
+    def of(cls, versions: Sequence[Any]) -> Alternatives:
+        """An answer does not count if it repeats or continues another, whose probability includes it."""
+        counts = []
+        for index in range(len(versions[0])):
+            spelt = [own.targets[index][own.scored[index]].tolist() for own in versions]
+            continues = [
+                any(len(start) < len(own) and own[: len(start)] == start for start in spelt) for own in spelt
+            ]
+            counts.append(
+                [not continues[rank] and spelt.index(own) == rank for rank, own in enumerate(spelt)]
+            )
+        return cls(versions, torch.tensor(counts))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.prompts import corruption
-from interp_icl.prompts.choices import Choices
+from interp_icl.prompts.choices import Alternatives, Choices
 from interp_icl.prompts.roles import Role, Side
 from interp_icl.prompts.schemes import named_scheme, rule_sees
 
@@ -61,6 +61,9 @@ class Origin(Protocol):
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]: ...
 
     def choices(self) -> Choices: ...
+
+    def alternatives(self) -> Alternatives | None:
+        """The other right answers, if any prompt has several."""
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         """What each prompt asks, in a form that is equal between sets of prompts."""

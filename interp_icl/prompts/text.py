@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
@@ -14,12 +13,12 @@ import torch
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts import corruption
-from interp_icl.prompts.choices import MAX_CHOICES, Choices, are_few
+from interp_icl.prompts.cells import Pair, as_pair, comparable, right_answers
+from interp_icl.prompts.choices import MAX_CHOICES, Alternatives, Choices, are_few
 from interp_icl.prompts.core import MAX_PROMPTS, Origin, Prompts, require_prompts
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, answer_lead, attached, fill
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack, tokenize, tokenizer_of
 
-Pair = tuple[str, str]
 _LEADS_TRIED = 1024
 
 
@@ -32,19 +31,6 @@ class Item(NamedTuple):
 
     def cells(self) -> list[str]:
         return [*(cell for pair in self.demonstrations for cell in pair), self.query, self.answer]
-
-
-def comparable(text: str) -> str:
-    """Equal for texts that differ only in letter case, in surrounding space or in how accents are stored."""
-    return unicodedata.normalize("NFC", text).strip().casefold()
-
-
-def as_pair(pair: Any, where: str) -> Pair:
-    """Check that something is an input and an output, both non-empty text."""
-    cells = () if isinstance(pair, str | dict) or not hasattr(pair, "__len__") else tuple(pair)
-    if len(cells) != 2 or not all(isinstance(cell, str) and cell.strip() for cell in cells):
-        raise ValueError(f"{where} must be two non-empty strings (input, output), not {pair!r}.")
-    return str(cells[0]), str(cells[1])
 
 
 @dataclass(frozen=True)
@@ -80,7 +66,10 @@ class TextOrigin(TokenOrigin):
             shots: attached(self.format.skeleton(self.tokenizer, shots + self.anywhere), self.lead)
             for shots in counts
         }
-        layouts = [fill(skeletons[len(item.demonstrations)], stand_in + item.cells()) for item in self.items]
+        layouts = [
+            fill(skeletons[len(item.demonstrations)], stand_in + self.format.cells(item.cells()))
+            for item in self.items
+        ]
         sequences = tokenize(self.tokenizer, layouts, self.format.bos and not self.format.chat)
         if self.anywhere:
             kept = [Tokens(*(array[own.demos != 0] for array in own)) for own in sequences]
@@ -92,7 +81,9 @@ class TextOrigin(TokenOrigin):
     def _refuse_control_tokens(self) -> None:
         """A cell such as ``<|endoftext|>`` would reach the model as a signal and not as text."""
         special = [token for token in self.tokenizer.all_special_tokens if token.strip()]
-        cells = "\n".join({cell for item in self.items for cell in item.cells()})
+        cells = "\n".join(
+            {cell for item in self.items for cell in (*item.cells(), *right_answers(item.answer))}
+        )
         if special and (found := re.search("|".join(map(re.escape, special)), cells)):
             raise ValueError(f"A pair contains {found[0]!r}, which this model reads as a control token.")
 
@@ -115,7 +106,7 @@ class TextOrigin(TokenOrigin):
                 draw = corruption.drawing(self.answers[task], rng)
                 wrong = corruption.corrupted(kind, right, rng, draw, item.answer)
                 labels = [label or rng.choice(words()) for label in wrong]
-            stayed += [new == old for new, old in zip(labels, right, strict=True)]
+            stayed += [new in right_answers(old) for new, old in zip(labels, right, strict=True)]
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
         prompts = replace(self, items=items).build()
         return replace(
@@ -162,6 +153,23 @@ class TextOrigin(TokenOrigin):
     def questions(self, prompts: Prompts) -> list[bytes]:
         return [comparable(item.query).encode() for item in self.items]
 
+    def alternatives(self) -> Alternatives | None:
+        return self._alternatives
+
+    @cached_property
+    def _alternatives(self) -> Alternatives | None:
+        right = [right_answers(item.answer) for item in self.items]
+        if (most := max(map(len, right))) == 1:
+            return None
+        versions = []
+        for rank in range(whole_number("The number of right answers to a query", most, 1, MAX_CHOICES)):
+            items = [
+                item._replace(answer=own[rank % len(own)])
+                for item, own in zip(self.items, right, strict=True)
+            ]
+            versions.append(replace(self, items=items).build())
+        return Alternatives.of(versions)
+
     def choices(self) -> Choices:
         return self._choices
 
@@ -186,10 +194,17 @@ class TextOrigin(TokenOrigin):
             return [replace(self, items=items).build() for items in asked]
 
         # With nothing between them, an answer's tokens may depend on its query.
-        one_token = max(map(len, spelt)) == 1 and (self.format.chat or "{x}{y}" not in self.format.template)
-        correct = torch.tensor([answers.index(item.answer) for item in self.items])
+        one_token = max(map(len, spelt)) == 1 and (
+            self.format.chat or "{x}{y}" not in self.format.plain_template
+        )
         offered = torch.tensor([[answer in own for answer in answers] for own in self.answers])
-        return Choices(spelt, correct, offered[self._task_of_each()], None if one_token else versions)
+        right = torch.tensor(
+            [[answer in right_answers(item.answer) for answer in answers] for item in self.items]
+        )
+        rivals = offered[self._task_of_each()] & ~right
+        if not rivals.any(1).all():
+            raise ValueError("This metric needs a wrong choice for each prompt, and for some all are right.")
+        return Choices(spelt, right, rivals, None if one_token else versions)
 
 
 def _ordinary_words(tokenizer: Any, answers: set[str]) -> list[str]:
@@ -211,6 +226,7 @@ def text_prompts(
     template: str = DEFAULT_TEMPLATE,
     instruction: str | None = None,
     chat: bool = False,
+    chat_options: dict[str, Any] | None = None,
     bos: bool = True,
     choices: Sequence[str] | None = None,
 ) -> Prompts:
@@ -220,14 +236,16 @@ def text_prompts(
     every answer, unless there are several answers and the tokenizer merges it with none of them.
 
     Args:
-        template: The text of one pair, with ``{x}`` and ``{y}``.
+        template: The text of one pair, with ``{x}`` and ``{y}``. The names of an input's fields can stand
+            in for ``{x}``.
         instruction: Text before the demonstrations; the system message if ``chat``.
         chat: Use the model's chat template. The template up to ``{y}`` is then the user's message.
-        bos: Start with the beginning-of-sequence token. It is never doubled.
+        chat_options: Variables of the chat template, such as ``{"enable_thinking": False}``.
+        bos: Start with the beginning-of-sequence token, if the model has one. It is never doubled.
         choices: The answers that ``label_accuracy`` and ``logit_diff`` compare. By default, every
             answer and label in ``items``.
     """
-    layout = Format(template, instruction, chat, bos)
+    layout = Format(template, instruction, chat, bos, chat_options)
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
     checked = []
     for index, item in enumerate(items):
@@ -249,9 +267,11 @@ def from_items(
     if absent := [item.answer for item in items if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
     are_labels = are_few(len(answers), len({text for text, _ in pairs}) if choices is None else None)
-    tokenizer = tokenizer_of(model)
+    tokenizer, layout = tokenizer_of(model), layout.for_inputs([text for text, _ in pairs])
     between = layout.skeleton(tokenizer, 0)[-2].text
-    tried = dict.fromkeys([*list(answers)[:_LEADS_TRIED], *(item.answer for item in items)])
+    tried = dict.fromkeys(
+        [*list(answers)[:_LEADS_TRIED], *(answer for item in items for answer in right_answers(item.answer))]
+    )
     lead = answer_lead(tokenizer, between, list(tried))
     prompts = TextOrigin(
         tokenizer, items, layout, model.cfg.n_ctx, (tuple(answers),), are_labels, lead

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.choices import Choices
+from interp_icl.prompts.choices import Alternatives, Choices
 from interp_icl.prompts.core import (
     MAX_PROMPTS,
     Origin,
@@ -45,6 +45,12 @@ def tokenizer_of(model: Any) -> Any:
     return model.tokenizer
 
 
+def bos_id(tokenizer: Any) -> int | None:
+    """The model's own beginning-of-sequence token. TransformerLens puts the end token for a missing one."""
+    borrowed = tokenizer.bos_token == tokenizer.eos_token and tokenizer.init_kwargs.get("bos_token") is None
+    return None if borrowed else tokenizer.bos_token_id
+
+
 def tokenize(tokenizer: Any, layouts: Sequence[Sequence[Piece]], bos: bool) -> list[Tokens]:
     """Tokenize each layout as one string, and give every token the role of the piece it lies in."""
     sequences = []
@@ -53,7 +59,7 @@ def tokenize(tokenizer: Any, layouts: Sequence[Sequence[Piece]], bos: bool) -> l
         texts = ["".join(piece.text for piece in pieces) for pieces in chunk]
         encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         for pieces, ids, offsets in zip(chunk, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            sequences.append(_with_bos(_label(pieces, ids, offsets), tokenizer.bos_token_id, bos))
+            sequences.append(_with_bos(_label(pieces, ids, offsets), bos_id(tokenizer), bos))
     return sequences
 
 
@@ -78,14 +84,14 @@ def _label(pieces: Sequence[Piece], ids: list[int], offsets: list[tuple[int, int
     return Tokens(np.array(ids), roles[owner], np.array([piece.demo for piece in pieces])[owner])
 
 
-def _with_bos(tokens: Tokens, bos_id: int | None, bos: bool) -> Tokens:
-    if bos_id is None:
+def _with_bos(tokens: Tokens, start: int | None, bos: bool) -> Tokens:
+    if start is None:
         return tokens
-    if len(tokens.ids) and tokens.ids[0] == bos_id:
+    if len(tokens.ids) and tokens.ids[0] == start:
         tokens = Tokens(*(array[1:] for array in tokens))
     elif not bos:
         return tokens
-    return Tokens(*(np.append(a, b) for a, b in zip((bos_id, Role.BOS, -1), tokens, strict=True)))
+    return Tokens(*(np.append(a, b) for a, b in zip((start, Role.BOS, -1), tokens, strict=True)))
 
 
 def stack(
@@ -134,12 +140,18 @@ class TokenOrigin:
 
     def check(self, model: Any, prompts: Prompts) -> None:
         """Refuse a model to which the token ids mean something else."""
-        ids, own, other = prompts.inputs.unique().tolist(), self.tokenizer, model.tokenizer
+        ids = torch.cat([prompts.inputs.flatten(), prompts.targets[prompts.scored]]).unique().tolist()
+        own, other = self.tokenizer, model.tokenizer
         foreign = own is not other and (
             None in (own, other) or own.convert_ids_to_tokens(ids) != other.convert_ids_to_tokens(ids)
         )
-        if foreign or ids[-1] >= model.cfg.d_vocab:
+        if foreign:
             raise ValueError("These prompts were made for a model with another vocabulary.")
+        if ids[-1] >= model.cfg.d_vocab:
+            raise ValueError(
+                f"The token {self._names(torch.tensor(ids[-1:]))[0]!r} has the id {ids[-1]}, past the "
+                f"model's vocabulary of {model.cfg.d_vocab}. Its tokenizer has another vocabulary."
+            )
 
     def _names(self, ids: torch.Tensor) -> list[str]:
         if self.tokenizer is None:
@@ -176,6 +188,9 @@ class TokenOrigin:
 
     def choices(self) -> Choices:
         raise ValueError("This metric compares given answers, which only prompts made from pairs have.")
+
+    def alternatives(self) -> Alternatives | None:
+        return None
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         return [
@@ -241,7 +256,7 @@ def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -
     special = [] if tokenizer is None else tokenizer.all_special_ids
     ordinary = np.setdiff1d(np.arange(model.cfg.d_vocab if tokenizer is None else len(tokenizer)), special)
     length = whole_number("length", length, 2, len(ordinary))
-    bos = getattr(tokenizer, "bos_token_id", None)
+    bos = None if tokenizer is None else bos_id(tokenizer)
     sequences = []
     for _ in range(whole_number("n", n, 1, MAX_PROMPTS)):
         drawn = rng.choice(ordinary, length, replace=False)
@@ -265,8 +280,8 @@ def continued(prompts: Prompts, new: torch.Tensor) -> Prompts:
     return replace(longer, scored=torch.arange(longer.roles.shape[1]) == longer.lengths[:, None] - 1)
 
 
-def written(model: Any, tokens: torch.Tensor) -> list[str]:
-    """Generated tokens as text, up to the first end-of-text token."""
+def written(model: Any, tokens: torch.Tensor, stops: list[int]) -> list[str]:
+    """Generated tokens as text, up to the first of the ``stops``."""
     tokenizer = tokenizer_of(model)
-    ended = (tokens == (-1 if tokenizer.eos_token_id is None else tokenizer.eos_token_id)).cumsum(1) > 0
+    ended = torch.isin(tokens, torch.tensor(stops, dtype=tokens.dtype)).cumsum(1) > 0
     return [tokenizer.decode(row[~over].tolist()) for row, over in zip(tokens, ended, strict=True)]

@@ -263,8 +263,11 @@ class VectorOrigin:
         if self.examples.ys.shape[1] != self.shots + 1:
             raise ValueError("This metric takes one query for each prompt.")
         classes, correct = self.reader.classes, self.examples.noiseless[:, -1]
-        offered = torch.ones(len(correct), classes, dtype=torch.bool)
-        return Choices([[label] for label in range(classes)], correct, offered)
+        right = F.one_hot(correct, classes).bool()
+        return Choices([[label] for label in range(classes)], right, ~right)
+
+    def alternatives(self) -> None:
+        return None
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         asked = torch.column_stack([self.examples.xs[:, -1].float(), self.examples.noiseless[:, -1].float()])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from interp_icl.checks import one_of
-from interp_icl.prompts.text import Pair
+from interp_icl.prompts.cells import Pair
 from interp_icl.tasks.pair_files import read_pairs
 
 _LISTS = ("antonym", "country-capital", "past-tense")

@@ -1,82 +1,81 @@
 """Pairs from CSV and other text with a separator."""
 
 import csv
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-from interp_icl.tasks.pair_tables import CHOOSE, Found, Row, Unclear, clean, from_table, locate, opening
+from interp_icl.tasks.pair_tables import Columns, Found, Row, Unclear, clean, from_rows, locate, opening
 
-_SEPARATORS = "\t;,|"  # where several fit, the one that is rarer inside a cell comes first
+_SEPARATORS = "\t;,| "  # where several fit, the one that is rarer inside a cell comes first
 _SAMPLE = 100_000  # characters, fewer than csv's limit for one cell
 _ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"}
 
 
-def from_delimited(text: str, columns: Sequence[str] | None, header: bool) -> Found:
+def from_delimited(text: str, columns: Columns, header: bool) -> Found:
     """Read a table whose separator Excel's ``sep=;`` line declares, or else its first rows show."""
     if declared := re.match(r'(?i)("?)sep=([^\n"])\1[,;\t ]*\n', text):
         separator, text = declared[2], text[declared.end() - 1 :]
     else:
         separator = _separator(text[:_SAMPLE], columns, header)
-    return from_table(_rows(text, separator, strict=True), columns, header)
+    return from_rows(_rows(text, separator, _quoting(text, separator), strict=True), columns, header)
 
 
-def _separator(text: str, columns: Sequence[str] | None, header: bool) -> str:
-    samples = {separator: list(_rows(text, separator, strict=False)) for separator in _SEPARATORS}
-    for separator, sample in samples.items():
-        if locate(opening(iter(sample)), columns):
-            return separator
-    split = {s: sum(len(row.cells) > 1 and not row.doubt for row in rows) for s, rows in samples.items()}
-    most = max(split.values())  # a title or two may hold another separator
-    separator = next(s for s in split if split[s] >= max(most - 2, most * 0.6))
-    for other, sample in samples.items():
-        fits = all(len(row.cells) <= 2 for row in sample)
-        if separator != "\t" and split[other] > split[separator] and fits:
-            raise ValueError(
-                f"its separator could be {other!r} or {separator!r}. "
-                f"Name the columns input and output, or add a first line such as sep={other}"
-            )
-    lines = [line for line in text.splitlines() if separator in line.strip(separator)]
-    if header and lines:
-        first, *rest = lines
-        prose = f"{separator} "
-        if prose in first and '"' not in first and sum(prose in line for line in rest) < len(rest) / 2:
-            raise ValueError(f"the line {first!r} could be a title or the header. {CHOOSE}")
-    return separator
+def _separator(text: str, columns: Columns, header: bool) -> str:
+    """The one that shows the header or, failing that, splits the most rows."""
+    samples = {own: opening(_rows(text, own, _quoting(text, own), strict=False)) for own in _SEPARATORS}
+    marks = _SEPARATORS.strip(" ")  # any sentence can be split at its spaces
+    if header and (named := [own for own in marks if locate(samples[own], columns)]):
+        return named[0]
+    split = {own: sum(len(row.cells) > 1 for row in samples[own]) for own in marks}
+    best = max(split, key=split.__getitem__)
+    if split[best] <= len(samples[" "]) / 2 and all(len(row.cells) == 2 for row in samples[" "]):
+        return " "
+    fitting = [own for own in marks if samples[own] and all(len(row.cells) == 2 for row in samples[own])]
+    if len(fitting) > 1 and "\t" not in fitting:
+        raise ValueError(
+            f"its separator could be any of {fitting}. Add a first line such as sep={fitting[0]}"
+        )
+    return fitting[0] if fitting else best
 
 
-def _rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
-    lines: list[str] = []  # those of the current row
+def _quoting(text: str, separator: str) -> int:
+    """Between tabs or spaces, quotation marks are text unless all of them enclose cells as CSV has it."""
+    if separator not in "\t ":
+        return csv.QUOTE_MINIMAL
+    with suppress(csv.Error):
+        rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+        if not any("\n" in field and separator in field for fields in rows for field in fields):
+            return csv.QUOTE_MINIMAL
+    return csv.QUOTE_NONE
 
-    def feed() -> Iterator[str]:
-        for line in re.finditer(r".*\n|.+", text):
-            lines.append(line[0])
-            yield line[0]
 
+def _rows(text: str, separator: str, quoting: Any, strict: bool) -> Iterator[Row]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict
+    )
     # Where most lines start with "# ", that is how the inputs are written.
     comments = text.count("\n# ", 0, _SAMPLE) <= text.count("\n", 0, _SAMPLE) / 2
-    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=strict)
+    ended = 0
     try:
         for fields in reader:
-            if strict and separator == "\t" and any("\n" in field and "\t" in field for field in fields):
-                raise csv.Error("it joins several rows")
-            place, comment = f"line {reader.line_num}", comments and lines[0].startswith("# ")
-            lines.clear()
             cells = {column: cell for column, field in enumerate(fields) if (cell := _cell(field))}
+            ended = reader.line_num
             if separator == "|" and all(re.fullmatch(r":?-{3,}:?", cell) for cell in cells.values()):
                 continue  # the rule under a Markdown table's header
-            if comment and len(cells) > 1:
-                doubt = f"{place} could be a comment or a row. Remove it, or put its first cell in quotes."
-                yield Row(place, cells, doubt)
-            elif cells and not comment:
-                yield Row(place, cells)
+            if comments and cells and fields[0].startswith("# "):
+                doubt = Unclear('part of a line that could be a comment. Remove it, or write ="# ...".')
+                cells = dict.fromkeys(cells, doubt) if len(cells) > 1 else {}
+            if cells:
+                yield Row(f"line {ended}", cells)
     except csv.Error as error:
-        first = reader.line_num - len(lines) + 1
-        if "field limit" in str(error):
+        if strict:
             raise ValueError(
-                f"line {first} has a cell of more than {csv.field_size_limit():,} characters, or a "
-                "quotation mark that is never closed. JSON can hold longer cells."
+                f"line {ended + 1} has a quotation mark that does not enclose a cell, or a cell of more than "
+                f"{csv.field_size_limit():,} characters ({error})."
             ) from None
-        raise ValueError(f"a quotation mark in line {first} does not enclose a cell ({error}).") from None
 
 
 def _cell(field: str) -> str:

@@ -1,12 +1,11 @@
 """Read pairs from the files that people save. Every cell stays the text that it is."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from interp_icl.tasks.pair_delimited import from_delimited
-from interp_icl.tasks.pair_json import from_json
-from interp_icl.tasks.pair_tables import Found
+from interp_icl.tasks.pair_records import from_json, from_parquet
+from interp_icl.tasks.pair_tables import Columns, Found
 from interp_icl.tasks.pair_workbooks import from_workbook
 
 WORKBOOKS = ".xlsx", ".xlsm"
@@ -14,7 +13,7 @@ MAX_BYTES = 200 * 2**20
 MAX_UNPACKED_BYTES = 2 * MAX_BYTES
 
 
-def read_pairs(path: Path, columns: Sequence[str] | None, header: bool, sheet: str | None) -> Found:
+def read_pairs(path: Path, columns: Columns, header: bool, sheet: str | None) -> Found:
     """Read a pair file. Errors name the file and, where there is one, the row."""
     with suppress(RuntimeError):  # "~pairs.csv" names no user
         path = path.expanduser()
@@ -24,19 +23,21 @@ def read_pairs(path: Path, columns: Sequence[str] | None, header: bool, sheet: s
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MB.")
-        if columns is not None and (isinstance(columns, str) or len(columns) != 2 or not header):
-            raise ValueError("columns must be two names from the header: the input's and the output's.")
+        if columns is not None and not header:
+            raise ValueError("columns are names from the header, so they do not go with header=False.")
         if suffix in WORKBOOKS:
             return from_workbook(path, columns, header, sheet, MAX_UNPACKED_BYTES)
         if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
             raise ValueError(f"{suffix} workbooks are not supported. Save it as .xlsx or as UTF-8 CSV.")
         if sheet is not None:
             raise ValueError("only a workbook has sheets.")
+        if suffix == ".parquet":
+            return from_parquet(path, columns, MAX_UNPACKED_BYTES)
         if suffix in (".json", ".jsonl", ".ndjson"):
             return from_json(_text(path), suffix != ".json", columns, header)
         if suffix in (".csv", ".tsv", ".tab", ".txt"):
             return from_delimited(_text(path), columns, header)
-        raise ValueError("its name must end in .csv, .tsv, .txt, .json, .jsonl or .xlsx.")
+        raise ValueError("its name must end in .csv, .tsv, .txt, .json, .jsonl, .parquet or .xlsx.")
     except ValueError as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 

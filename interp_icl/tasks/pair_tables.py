@@ -1,16 +1,21 @@
-"""Find the header, the two columns and the pairs among the rows of a file of any format."""
+"""Find the pairs among the rows of a table of any format.
+
+One rule decides: a table is read unasked only if its columns have names that are known here.
+"""
 
 import math
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from interp_icl.prompts.text import Pair
+from interp_icl.prompts.cells import Answers, Fields, Pair
 
-CHOOSE = "Name the columns with columns=(INPUT, OUTPUT), or --columns INPUT OUTPUT."
-_HEADER_SEARCH = 50  # the header is among this many rows after the titles
+INPUTS = "input", "text", "sentence", "question", "prompt", "source", "subject", "x"
+OUTPUTS = "output", "label", "answer", "completion", "target", "response", "object", "y"
+_HEADER_SEARCH = 50  # the header is among this many rows
 _INVISIBLE = "\ufeff\u200b"  # byte-order mark, zero-width space
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
 
@@ -24,9 +29,10 @@ class Row(NamedTuple):
 
     place: str
     cells: dict[int, str]  # only the filled ones, so that a ragged table costs no more than it holds
-    doubt: str = ""  # the error if the row is taken for a pair, or for a header that nobody named
 
 
+Columns = Sequence[Any] | None
+"""The name of the input's column, or several, and that of the output's."""
 Found = tuple[list[Pair], Sequence[str]]
 """Pairs, and the names of the columns that they came from."""
 
@@ -41,121 +47,111 @@ def clean(text: str) -> str:
 
 
 def opening(rows: Iterator[Row]) -> list[Row]:
-    """Take the rows that may hold the header. Rows of one cell above a table are titles."""
-    taken = []
-    for row in rows:
-        taken.append(row)
-        if len(row.cells) > 1:
-            break
-    return [*taken, *islice(rows, _HEADER_SEARCH - 1)]
+    """Take the rows that may hold the header."""
+    return list(islice(rows, _HEADER_SEARCH))
 
 
-def locate(rows: Iterable[Row], columns: Sequence[str] | None) -> tuple[int, list[int]] | None:
-    """The header row and the two columns, found by name."""
-    wanted = _wanted(columns)
+def chosen_names(present: Iterable[str], columns: Columns) -> list[str] | None:
+    """Those of a header's names to read, in lower case and with the output's last; or None."""
+    names = [clean(name).casefold() for name in present]
+    if columns is None:
+        inputs, outputs = ({name for name in names if name in known} for known in (INPUTS, OUTPUTS))
+        inputs, outputs = inputs & {"input"} or inputs, outputs & {"output"} or outputs
+        return [*inputs, *outputs] if len(inputs) == len(outputs) == 1 else None
+    if isinstance(columns, str) or len(columns) != 2:
+        raise ValueError("columns must be two names from the header: the input's and the output's.")
+    fields, output = columns
+    if not isinstance(fields, list | tuple):
+        fields = [fields] if clean(str(fields)).casefold() in names else str(fields).split(",")
+    wanted = [clean(str(name)).casefold() for name in (*fields, output)]
+    return wanted if set(wanted) <= set(names) else None
+
+
+def locate(rows: Iterable[Row], columns: Columns) -> tuple[int, list[int]] | None:
+    """The header row, and the columns to read."""
     for index, row in enumerate(rows):
-        names = [cell.casefold() for cell in row.cells.values()]
-        if all(name in names for name in wanted):
+        if wanted := chosen_names(row.cells.values(), columns):
+            names = [cell.casefold() for cell in row.cells.values()]
             if repeated := [name for name in wanted if names.count(name) > 1]:
                 raise ValueError(f"more than one column is named {repeated[0]!r}.")
             return index, [list(row.cells)[names.index(name)] for name in wanted]
     return None
 
 
-def has_columns(names: Iterable[str], columns: Sequence[str] | None) -> bool:
-    """Whether both columns are among these names."""
-    return set(_wanted(columns)) <= {clean(name).casefold() for name in names}
-
-
-def _wanted(columns: Sequence[str] | None) -> list[str]:
-    return [clean(name).casefold() for name in columns or ("input", "output")]
-
-
-def from_table(
-    rows: Iterator[Row], columns: Sequence[str] | None, header: bool, keyed: bool = False
-) -> Found:
-    """``keyed`` says that the first row lists JSON keys, so it is surely the header and has no repeats."""
+def from_rows(rows: Iterator[Row], columns: Columns, header: bool, keyed: bool = False) -> Found:
+    """``keyed`` says that the first row lists keys, so it is surely the header and has no repeats."""
     top = [next(rows)] if keyed else opening(rows)
-    start, used = (_named(top, columns) if header else None) or _unnamed(top, columns, header)
+    start, used = _header(top, columns, keyed) if header else (0, _only_two(top))
     heading = top[start].cells
-    names = [heading[column] for column in used] if header else ["first", "second"]
+    names, pairs = [heading[column] for column in used] if header else ["first", "second"], []
     width = max(heading)
-    pairs = []
-    for place, cells, doubt in chain(top[start + header :], rows):
+    for place, cells in chain(top[start + header :], rows):
         if header and not keyed and cells == heading:
             continue
-        if doubt:
-            raise ValueError(doubt)
         if not keyed and max(cells) > width:
             raise ValueError(
                 f"{place} has more cells than the {'header' if header else 'first row'}. "
                 "Remove the extra cells or, in CSV, quote cells that hold the separator."
             )
-        pair = cells.get(used[0], ""), cells.get(used[1], "")
-        for name, cell in zip(names, pair, strict=True):
-            if isinstance(cell, Unclear):
-                raise ValueError(f"in {place}, the {name!r} cell is {cell}")
-            if not cell:
-                raise ValueError(f"in {place}, the {name!r} cell is empty. Fill it, or remove the row.")
-        pairs.append(pair)
+        *inputs, output = (
+            _text(cells.get(column, ""), name, place) for column, name in zip(used, names, strict=True)
+        )
+        if any(isinstance(text, Answers) for text in inputs):
+            raise ValueError(f"in {place}, the input is a list. Store it as text.")
+        pairs.append(
+            (inputs[0] if len(inputs) == 1 else Fields(dict(zip(names, inputs, strict=False))), output)
+        )
     if not pairs:
         raise ValueError("it has a header but no pairs.")
-    if _ends_in_total(pairs):
+    if not keyed and _ends_in_total(pairs):
         raise ValueError(f"the last pair, {pairs[-1]}, could be a total. Remove it, or move it up.")
     return pairs, names
 
 
-def _named(top: list[Row], columns: Sequence[str] | None) -> tuple[int, list[int]] | None:
+def _text(cell: str, name: str, place: str) -> str:
+    if isinstance(cell, Unclear):
+        raise ValueError(f"in {place}, the {name!r} cell is {cell}")
+    if not cell:
+        raise ValueError(f"in {place}, the {name!r} cell is empty. Fill it, or remove the row.")
+    return cell
+
+
+def _header(top: list[Row], columns: Columns, keyed: bool) -> tuple[int, list[int]]:
+    """Known names count only if no row above looks like part of the table: they could be a pair."""
     located = locate(top, columns)
-    if located is not None and columns is None:  # "input" and "output" are also a pair of antonyms
-        start, used = located
-        above = sum(list(row.cells) == sorted(used) and not row.doubt for row in top[:start])
-        if above > 1 or (above and used != sorted(used)):
-            raise ValueError(f"{top[start].place} could be the header or a pair. {CHOOSE}")
-    return located
-
-
-def _unnamed(top: list[Row], columns: Sequence[str] | None, header: bool) -> tuple[int, list[int]]:
-    """The first row of a table that has only two columns, and those columns."""
-    start = next((index for index, row in enumerate(top) if len(row.cells) > 1), None)
-    if start is None:
+    plain = [row for row in top if not all(isinstance(cell, Unclear) for cell in row.cells.values())]
+    wide = [row for row in plain if len(row.cells) > 1]
+    if located is not None:
+        above = [row for row in top[: located[0]] if row in plain and row.cells.keys() >= set(located[1])]
+        if columns is not None or not above:
+            return located
+    if not wide:
         raise ValueError("it has no row with two columns.")
-    if start and not header:
-        raise ValueError(f"{top[0].place} has only one cell, and without a header it must be a pair.")
-    place, cells, doubt = top[start]
-    if doubt and not (header and has_columns((cell.removeprefix("#") for cell in cells.values()), None)):
-        raise ValueError(doubt)
-    used = list(cells)
-    if header and len(used) > 2:  # pandas names its index column so once it has read a file back
-        used = [column for column in used if not re.fullmatch(r"(?i)unnamed: [\d.]+", cells[column])]
-    if columns is not None or len(used) != 2:
-        shown = f"{list(cells.values())[:12]}{' and more' * (len(cells) > 12)}"
-        if not header:
-            raise ValueError(f"without a header it must have two columns, and {place} is {shown}.")
-        wanted = " and ".join(map(repr, columns or ("input", "output")))
-        raise ValueError(f"it has no columns named {wanted}. Its first row is {shown}. {CHOOSE}")
-    if header:
-        _check_header(top, start, used)
-        if cells[used[0]].casefold() == "output" or cells[used[1]].casefold() == "input":
-            used.reverse()
-    return start, used
+    place, cells = wide[0]
+    shown = list(cells.values())
+    if columns is not None:
+        raise ValueError(
+            f"it has no columns named {columns[0]!r} and {columns[1]!r}. {place} is {shown[:12]}."
+        )
+    names = list(top[located[0]].cells.values()) if located else shown
+    first, second = names if len(names) == 2 else ("INPUT", "OUTPUT")
+    advice = f"pass columns=({first!r}, {second!r}), or --columns {shlex.join([first, second])}"
+    unnamed = " If it is a pair, pass header=False, or --no-header." * (len(shown) == 2 and not keyed)
+    raise ValueError(
+        f"it does not say which column is the input and which the output. The first row ({place}) is "
+        f"{shown[:12]}.{unnamed} To name the columns, the input first, {advice}."
+    )
 
 
-def _check_header(top: list[Row], start: int, used: list[int]) -> None:
-    """Refuse a first row that shows signs of being a pair."""
-    place, cells, _ = top[start]
-    if start and list(top[start - 1].cells) == used[1:]:
+def _only_two(top: list[Row]) -> list[int]:
+    if not top:
+        raise ValueError("it has no row with two columns.")
+    place, cells = top[0]
+    if len(cells) != 2:
         raise ValueError(
-            f"{top[start - 1].place} could be a title, or a header that lacks its first name. "
-            "Remove the title, or add the name."
+            f"without a header it must have two columns, and {place} is {list(cells.values())[:12]}."
         )
-    below = top[start + 1].cells if start + 1 < len(top) else {}
-    numbers = any(_NUMBER.fullmatch(cells[c]) and _NUMBER.fullmatch(below.get(c, "")) for c in used)
-    if numbers and cells != {1: "0", 2: "1"}:  # pandas' default names, beside its index
-        raise ValueError(
-            f"{place}, {list(cells.values())}, could be the header or a pair. "
-            f"For a pair, pass header=False, or --no-header. {CHOOSE}"
-        )
+    return list(cells)
 
 
 def _ends_in_total(pairs: list[Pair]) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import cache
@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from interp_icl.tasks.pair_tables import Found, Row, Unclear, clean, from_table, locate, opening
+from interp_icl.tasks.pair_tables import Columns, Found, Row, Unclear, clean, from_rows, locate, opening
 
 
-def from_workbook(
-    path: Path, columns: Sequence[str] | None, header: bool, sheet: str | None, max_unpacked: int
-) -> Found:
+def from_workbook(path: Path, columns: Columns, header: bool, sheet: str | None, max_unpacked: int) -> Found:
     """Read the named sheet, or the only one that can hold the pairs."""
     import openpyxl  # slow to import, and only workbooks need it
 
@@ -44,7 +42,7 @@ def from_workbook(
         rows = {title: _rows(book, title, uncalculated) for title in shown if sheet in (None, title)}
         tops = {title: opening(rest) for title, rest in rows.items()}
         title = _choose(tops, shown, columns)
-        return from_table(chain(tops[title], rows[title]), columns, header)
+        return from_rows(chain(tops[title], rows[title]), columns, header)
 
 
 @contextmanager
@@ -63,7 +61,7 @@ def _damage() -> Iterator[None]:
         raise ValueError("it is not an xlsx workbook, or it is damaged or has a password.") from None
 
 
-def _choose(tops: dict[str, list[Row]], shown: dict[str, bool], columns: Sequence[str] | None) -> str:
+def _choose(tops: dict[str, list[Row]], shown: dict[str, bool], columns: Columns) -> str:
     """Named columns count for more than any table, and a hidden sheet never wins over a visible one."""
     tables = [title for title, top in tops.items() if any(len(row.cells) > 1 for row in top)]
     named = [title for title in tables if locate(tops[title], columns)]

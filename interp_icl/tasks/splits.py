@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from interp_icl.prompts.cells import Pair, comparable
 from interp_icl.prompts.core import Prompts, equality_ids, related
 from interp_icl.prompts.templates import Format
-from interp_icl.prompts.text import Pair, comparable
 from interp_icl.prompts.vectors import Examples, prompts_for
 from interp_icl.tasks.regression import RegressionTask
 from interp_icl.tasks.text import TextTask
@@ -56,8 +56,10 @@ def split(
     kind = type(task)
     if kind not in (TextTask, RegressionTask) or not all(o is None or type(o) is kind for o in others):
         raise ValueError("The tasks must all be icl.TextTask, or all icl.RegressionTask.")
-    if unknown := set(layout) - set(Format.__annotations__):
-        raise ValueError(f"Unknown layout option {min(unknown)!r}. Use template, instruction, chat or bos.")
+    if unknown := set(layout) - set(Format.__annotations__).difference(["fields"]):
+        raise ValueError(
+            f"Unknown layout option {min(unknown)!r}. Use template, instruction, chat, chat_options or bos."
+        )
     if kind is TextTask:
         return _of_pairs(model, task, others, shots, sizes, seed, layout)
     if layout:

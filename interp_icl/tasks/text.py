@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from interp_icl.checks import whole_number
+from interp_icl.prompts.cells import Pair, as_pair, comparable
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
-from interp_icl.prompts.text import Item, Pair, as_pair, comparable, from_items
+from interp_icl.prompts.text import Item, from_items
 from interp_icl.tasks.builtin import builtin_pairs
 from interp_icl.tasks.pair_files import read_pairs
+from interp_icl.tasks.pair_records import from_columns, is_table
 
 DEFAULT_PROMPTS = 64
 
@@ -23,7 +25,8 @@ class TextTask:
     """Input-output pairs, from which prompts are drawn.
 
     Attributes:
-        pairs: ``[(input, output), ...]``.
+        pairs: ``[(input, output), ...]``. An input may be given as a dict of named fields, and an output as a
+            list of right answers.
         name: Recorded in results.
         source: Where the pairs came from, also recorded.
     """
@@ -31,6 +34,8 @@ class TextTask:
     def __init__(self, pairs: Iterable[Pair] | dict[str, str], name: str = "pairs", source: str = "") -> None:
         if isinstance(pairs, str | Path):
             raise ValueError("TextTask takes pairs. Use TextTask.from_file(path) or TextTask.builtin(name).")
+        if is_table(pairs):
+            pairs = from_columns(pairs, None)[0]
         listed = pairs.items() if isinstance(pairs, dict) else pairs
         self.pairs = [as_pair(pair, f"Pair {index}") for index, pair in enumerate(listed)]
         self.name, self.source = name, source
@@ -42,20 +47,28 @@ class TextTask:
         cls,
         path: str | Path,
         *,
-        columns: Sequence[str] | None = None,
+        columns: Sequence[Any] | None = None,
         header: bool = True,
         sheet: str | None = None,
     ) -> TextTask:
-        """Read pairs from CSV, TSV, JSON, JSON Lines or xlsx.
+        """Read pairs from CSV, TSV, JSON, JSON Lines, Parquet or xlsx.
 
         Args:
-            columns: The input and output columns. By default those named ``input`` and ``output`` in
-                any letter case, else the file's only two.
+            columns: The input's column, or a list of them, and the output's. Without this, the columns need
+                known names, such as ``input`` and ``output`` or ``text`` and ``label``.
             header: False if a two-column table starts with a pair and has no column names.
             sheet: The sheet of a workbook in which several hold pairs.
         """
         pairs, names = read_pairs(Path(path), columns, header, sheet)
-        return cls(pairs, Path(path).stem, f"{Path(path).name}, columns {names[0]!r} and {names[1]!r}")
+        return cls(pairs, Path(path).stem, f"{Path(path).name}, {_listed(names)}")
+
+    @classmethod
+    def from_table(cls, table: Any, *, columns: Sequence[Any] | None = None, name: str = "pairs") -> TextTask:
+        """Read pairs from a ``DataFrame``, or from a Hugging Face ``Dataset`` with its class names."""
+        if not is_table(table):
+            raise ValueError(f"Expected a DataFrame or one split of a Dataset, not a {type(table).__name__}.")
+        pairs, names = from_columns(table, columns)
+        return cls(pairs, name, _listed(names))
 
     @classmethod
     def builtin(cls, name: str) -> TextTask:
@@ -91,6 +104,7 @@ class TextTask:
         template: str = DEFAULT_TEMPLATE,
         instruction: str | None = None,
         chat: bool = False,
+        chat_options: dict[str, Any] | None = None,
         bos: bool = True,
         choices: Sequence[str] | None = None,
     ) -> Prompts:
@@ -104,7 +118,7 @@ class TextTask:
             shared: Use the same demonstrations for all prompts. That is much faster, but intervals
                 are then conditional on that one draw.
             shown: Draw the demonstrations from this task, and only the queries from this one.
-            template, instruction, chat, bos, choices: As for ``text_prompts``.
+            template, instruction, chat, chat_options, bos, choices: As for ``text_prompts``.
         """
         count = DEFAULT_PROMPTS if n is None else whole_number("n", n, 1, MAX_PROMPTS)
         shots = whole_number("shots", shots, 0)
@@ -117,7 +131,7 @@ class TextTask:
             )
         seed = whole_number("seed", seed, 0)
         rng = random.Random(seed)
-        layout, known = Format(template, instruction, chat, bos), pairs + pool
+        layout, known = Format(template, instruction, chat, bos, chat_options), pairs + pool
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
         one = from_items(
             model, draw_items(pairs, pool, 1, shots, random.Random(seed)), layout, known, choices
@@ -135,6 +149,10 @@ class TextTask:
         prompts = from_items(model, items[:count], layout, known, choices)
         about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
         return replace(prompts, settings=about | prompts.settings)
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return f"columns {', '.join(map(repr, columns[:-1]))} and {columns[-1]!r}"
 
 
 def names_a_file(name: str) -> bool:

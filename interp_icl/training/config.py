@@ -132,7 +132,9 @@ class TrainConfig(Schedule):
     def preset(cls, name: str, **changes: Any) -> TrainConfig:
         """A config that ships with the package, with any ``changes``."""
         one_of("preset", name, sorted(path.stem for path in _PRESETS.glob("*.toml")))
-        return cls.of(tomllib.loads((_PRESETS / f"{name}.toml").read_text())).changed(**changes)
+        return cls.of(tomllib.loads((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"))).changed(
+            **changes
+        )
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> TrainConfig:

@@ -60,7 +60,7 @@ class FineTuneConfig(Schedule):
     shots: PositiveInt = 8
 
     def __post_init__(self) -> None:
-        named_scheme(self.scheme), Format(self.template)
+        named_scheme(self.scheme), Format(self.template).for_inputs(["x"])
         if not self.base or not self.tasks:
             raise ValueError("Fine-tuning needs base, the pretrained model, and a list of tasks.")
         if (folder := Path(self.base).expanduser()).is_dir():  # so that the run opens from anywhere

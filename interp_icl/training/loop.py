@@ -94,7 +94,7 @@ class _Trainer:
         self.objective: Any = (Objective if small else LanguageObjective)(config, device)  # type: ignore[arg-type]
         self.network = self.objective.network
         self.optimizers = Optimizers(self.network, config.optimizer)
-        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported()
+        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = config.precision == "bfloat16" or (config.precision == "auto" and on_gpu)
         self.forwards = {} if self.mixed else faster_forwards(list(self.network.modules()), training=True)
         self.step, self.first_step, self.seconds, self.threads = 0, 0, 0.0, torch.get_num_threads()

@@ -82,7 +82,11 @@ class Run:
     def rows(self) -> list[dict[str, Any]]:
         """The log's complete lines. A kill may have cut the last one short."""
         path = self.path / LOG
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return (
+            [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
+            if path.exists()
+            else []
+        )
 
     def curve(self) -> TrainingCurve:
         """The validation error against the step, as a result."""

@@ -22,7 +22,7 @@ def read(tmp_path, name, content, **options):
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
-@pytest.mark.parametrize("header", [["input", "output"], [" Input", "OUTPUT "], ["word", "opposite"]])
+@pytest.mark.parametrize("header", [["input", "output"], [" Input", "OUTPUT "], ["Text", "Label"]])
 @pytest.mark.parametrize("above", [[], [["My pairs"], []], [["Pairs, second try", ""], ["", ""]]])
 def test_tables_as_people_save_them(tmp_path, separator, header, above):
     buffer = io.StringIO()
@@ -41,7 +41,7 @@ def test_tables_as_people_save_them(tmp_path, separator, header, above):
         pd.DataFrame(RECORDS).to_dict(),
         pd.DataFrame(RECORDS).to_dict("index"),
         pd.DataFrame(RECORDS).to_dict("split"),
-        pd.DataFrame(PAIRS, columns=["word", "opposite"]).to_dict(),
+        pd.DataFrame(PAIRS, columns=["question", "answer"]).to_dict(),
         {"input": [*dict(PAIRS)], "output": [*dict(PAIRS).values()]},
     ],
 )
@@ -93,7 +93,7 @@ def test_workbooks(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "a,b,c\n1,2,3\n", "no columns named 'input' and 'output'"),
+        ("p.csv", "a,b,c\n1,2,3\n", "--columns INPUT OUTPUT"),
         ("p.csv", "input,output\na,b\nc,\n", "line 3, the 'output' cell is empty"),
         ("p.csv", "input,output\nUSA,Washington, D.C.\n", "line 2 has more cells"),
         ("p.csv", 'input,output\na,"b\nc,d\n', "quotation mark"),
@@ -102,26 +102,29 @@ def test_workbooks(tmp_path):
         ("p.csv", "", "no row with two columns"),
         ("p.csv", "input,output\ncafé,x\n".encode("cp1252"), "not UTF-8"),
         ("p.json", '[{"input": "a", "output": null}]', "record 1, the 'output' cell is empty"),
-        ("p.json", '[{"input": "a", "output": ["b"]}]', "a list or an object"),
+        ("p.json", '[{"input": ["a", "c"], "output": "b"}]', "the input is a list"),
+        ("p.json", '[{"input": "a", "output": {"b": 1}}]', "a dict"),
+        ("p.json", '[{"french": "chat", "english": "cat"}]', "--columns french english"),
+        ("p.tsv", "question\tsentence\tlabel\na\tb\tc\n", "does not say which"),
+        ("p.tsv", "hot\tcold\nup\tdown\n", "'hot', 'cold'.*--no-header.*--columns hot cold"),
+        ("p.txt", "cat chat\ndog chien\n", "'cat', 'chat'.*--no-header"),
         ("p.json", '{"a": "b", "a": "c"}', "repeats a key"),
         ("p.jsonl", '{"input": "a", "output": "b"}\n{oops}', "line 2 is not valid JSON"),
         ("p.xlsx", "input,output", "not an xlsx workbook"),
-        ("p.csv", "word,opposite\nhot,cold\ninput,output\nup,down\n", "line 3 could be the header or a pair"),
-        ("p.csv", "word,opposite\noutput,input\nup,down\n", "line 2 could be the header or a pair"),
-        ("p.csv", "Pairs, second try\nword,opposite\nup,down\n", "could be a title or the header"),
-        ("p.tsv", 'input\toutput\n"\tquote\na\tb\ninch\t"\n', "quotation mark"),
-        ("p.json", '{"hot": ["cold"], "up": ["down"]}', "a list or an object"),
+        ("p.csv", "word,opposite\nhot,cold\ninput,output\nup,down\n", "does not say which"),
+        ("p.csv", "word,opposite\noutput,input\nup,down\n", "does not say which"),
+        ("p.csv", "Pairs, second try\nword,opposite\nup,down\n", "does not say which"),
+        ("p.json", '{"hot": ["cold"], "up": ["down"]}', "columns or answers"),
         ("p.ods", "x", "Save it as .xlsx"),
         ("p.csv", "input,output\na,b".encode("utf-16-le"), "NUL byte, as UTF-16"),
-        ("p.csv", "w,o\nup,down\n# hot,cold\nbig,small\n", "line 3 could be a comment"),
-        ("p.csv", "# by me,2024\nw,o\nup,down\n", "line 1 could be a comment"),
-        ("p.csv", "w,o\na;b,c\nd;e,f\n", "separator could be ',' or ';'"),
+        ("p.csv", "x,y\nup,down\n# hot,cold\nbig,small\n", "line 3.*could be a comment"),
+        ("p.csv", "a;b,c\nd;e,f\n", "separator could be"),
         ("p.csv", "1,2\n2,3\n3,4\n", "line 1.*--no-header"),
-        ("p.csv", ",capital\nFrance,Paris\nItaly,Rome\n", "line 1.*lacks its first name"),
-        ("p.csv", "w,o\na,b\nc,d\nTotal,2\n", "could be a total"),
-        ("p.csv", "w;o\na;1,5\nc;4\nTotal;5,5\n", "could be a total"),
-        ("p.csv", "w,o\na,#N/A\n", "line 2.*spreadsheet error #N/A"),
-        pytest.param("p.csv", "w,o\na," + "x" * 200_000, "line 2 has a cell of more than", id="long"),
+        ("p.csv", ",capital\nFrance,Paris\nItaly,Rome\n", "does not say which"),
+        ("p.csv", "x,y\na,b\nc,d\nTotal,2\n", "could be a total"),
+        ("p.csv", "x;y\na;1,5\nc;4\nTotal;5,5\n", "could be a total"),
+        ("p.csv", "x,y\na,#N/A\n", "line 2.*spreadsheet error #N/A"),
+        pytest.param("p.csv", "x,y\na," + "x" * 200_000, "line 2 .* a cell of more than", id="long"),
         pytest.param("p.json", "[" * 100_000, "nested too deeply", id="deep"),
         ("p.json", '[{"input": "a", "Input": "z", "output": "b"}]', "given twice"),
         ("p.json", '[{"input": "\\ud83d", "output": "b"}]', "middle of a character"),
@@ -135,30 +138,30 @@ def test_errors_name_the_cause(tmp_path, name, content, message):
 
 
 def test_no_pair_is_lost_or_cut_in_the_wrong_place(tmp_path):
-    assert read(tmp_path, "p.csv", "Name;Preis, EUR\nApfel;1,50\n") == [("Apfel", "1,50")]
+    assert read(tmp_path, "p.csv", "Name;Preis, EUR\nApfel;1,50\n", columns=("name", "Preis, EUR")) == [
+        ("Apfel", "1,50")
+    ]
     assert read(tmp_path, "p.json", '[{"input": "input", "output": "output"}]') == [("input", "output")]
     assert read(tmp_path, "p.csv", "x,y\na,b\ninput,output\n", columns=("x", "y"))[1] == ("input", "output")
-    with pytest.raises(ValueError, match="line 1 has only one cell"):
+    with pytest.raises(ValueError, match="must have two columns, and line 1"):
         read(tmp_path, "p.csv", "a,\nb,c\n", header=False)
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("p.csv", "sep=:\r\nw:o\r\n007:thé\r\nup:down\r\n"),
-        ("p.csv", "w,o,,\r007,thé,,\rup,down,,\r"),
-        ("p.csv", "w,o\n\xa0007\u200b,the\u0301\xa0\nup,down\n"),
-        ("p.csv", 'w,o\n="007",thé\n"=""up""",down\n'),
-        ("p.csv", ",w,o\n0,007,thé\n1,up,down\n"),
-        ("p.csv", ",0,1\n0,007,thé\n1,up,down\n"),
-        ("p.csv", "Unnamed: 0,w,o\n0,007,thé\n1,up,down\n"),
+        ("p.csv", "sep=:\r\nx:y\r\n007:thé\r\nup:down\r\n"),
+        ("p.csv", "x,y,,\r007,thé,,\rup,down,,\r"),
+        ("p.csv", "x,y\n\xa0007\u200b,the\u0301\xa0\nup,down\n"),
+        ("p.csv", 'x,y\n="007",thé\n"=""up""",down\n'),
+        ("p.csv", ",x,y\n0,007,thé\n1,up,down\n"),
+        ("p.csv", "Unnamed: 0,x,y\n0,007,thé\n1,up,down\n"),
         ("p.csv", "\ufeffinput,output\n007,thé\n\ufeffinput,output\nup,down\n"),
         ("p.csv", "# by me, today\ninput,output\n007,thé\n# more\nup,down\n"),
-        ("p.csv", "# input,output\n007,thé\nup,down\n"),
         ("p.txt", "| input | output |\n|---|---|\n| 007 | thé |\n| up | down |\n"),
         ("p.json", '["007", "thé"]\n["up", "down"]\n'),
         ("p.jsonl", '[["007", "thé"],\n["up", "down"]]\n'),
-        ("p.json", '{"w": {"0": "007", "1": "up"}, "o": {"1": "down", "0": "thé"}}'),
+        ("p.json", '{"x": {"0": "007", "1": "up"}, "y": {"1": "down", "0": "thé"}}'),
     ],
 )
 def test_other_spellings_of_the_same_pairs(tmp_path, name, content):
@@ -166,14 +169,14 @@ def test_other_spellings_of_the_same_pairs(tmp_path, name, content):
 
 
 def test_pairs_that_only_look_like_something_else(tmp_path):
-    content = 'w,o\n#fff,\u2126\n"# a",="#N/A"\n1\xa0000,x\ntotal,5\n'
+    content = 'x,y\n#fff,\u2126\n="# a",="#N/A"\n1\xa0000,x\ntotal,5\n'
     assert read(tmp_path, "p.csv", content) == [
         ("#fff", "\u2126"),
         ("# a", "#N/A"),
         ("1\xa0000", "x"),
         ("total", "5"),
     ]
-    assert read(tmp_path, "p.csv", "w,o\n# A,a\n# B,b\n") == [("# A", "a"), ("# B", "b")]
+    assert read(tmp_path, "p.csv", "x,y\n# A,a\n# B,b\n") == [("# A", "a"), ("# B", "b")]
     assert read(tmp_path, "p.csv", "sep=,\n1;2,3\n", header=False) == [("1;2", "3")]
     assert read(tmp_path, "p.csv", "2019,2020\n1,2\n", columns=("2019", "2020")) == [("1", "2")]
     assert read(tmp_path, "p.json", '{"output": "input", "a": "b"}') == [("output", "input"), ("a", "b")]
@@ -184,7 +187,7 @@ def test_pairs_that_only_look_like_something_else(tmp_path):
 def test_a_path_may_start_with_a_tilde(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("USERPROFILE", str(tmp_path))
-    pairs = read(tmp_path, "p.csv", "w,o\na,b\n")
+    pairs = read(tmp_path, "p.csv", "x,y\na,b\n")
     assert icl.TextTask.from_file("~/p.csv").pairs == pairs
 
 
@@ -259,3 +262,67 @@ def test_ragged_records_take_memory_in_proportion_to_the_file(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 100 * len(content)
     finally:
         tracemalloc.stop()
+
+
+CATS = [("cat", "cats"), ("dog", "dogs")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "label,text\ncats,cat\ndogs,dog\n"),
+        ("p.csv", "Answer,id,Question\ncats,1,cat\ndogs,2,dog\n"),
+        ("p.json", [{"completion": y, "prompt": x} for x, y in CATS]),
+        (
+            "p.json",
+            {"name": "p", "keywords": ["w"], "examples": [{"input": x, "target": y} for x, y in CATS]},
+        ),
+        ("p.json", {"examples": [{"input": x, "target_scores": {"no": 0, y: 1}} for x, y in CATS]}),
+        ("p.json", {"prompt_templates": ["{}"], "samples": [{"subject": x, "object": y} for x, y in CATS]}),
+        (
+            "p.json",
+            {
+                "Positive Examples": [{"input": "a", "output": "b"}],
+                "Instances": [{"id": "1", "input": x, "output": [y]} for x, y in CATS],
+            },
+        ),
+    ],
+)
+def test_public_layouts_are_read_by_name(tmp_path, name, content):
+    assert read(tmp_path, name, content if isinstance(content, str) else json.dumps(content)) == CATS
+
+
+def test_lists_without_a_header(tmp_path):
+    assert read(tmp_path, "p.txt", "cat cats\ndog dogs\n", header=False) == CATS
+    assert read(tmp_path, "p.txt", "a cat\tcats\nthe dog\tdogs\n", header=False)[0] == ("a cat", "cats")
+
+
+def test_quotation_marks_between_tabs_are_text(tmp_path):
+    pairs = [('"great" is too kind', "0"), ('"', "1"), ('"so"', "1"), ('5" long', "0")]
+    assert read(tmp_path, "p.tsv", "\n".join(["sentence\tlabel", *map("\t".join, pairs)])) == pairs
+
+
+def test_frames_datasets_and_parquet(tmp_path):
+    import datasets
+
+    frame = pd.DataFrame({"label": [1, 0], "text": ["good", "bad"]})
+    assert icl.TextTask(frame).pairs == [("good", "1"), ("bad", "0")]
+    assert icl.TextTask.from_table(frame, columns=("label", "text")).pairs[0] == ("1", "good")
+    named = datasets.Dataset.from_pandas(frame).cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    named.to_parquet(tmp_path / "p.parquet")
+    assert (
+        icl.TextTask(named).pairs
+        == icl.TextTask.from_file(tmp_path / "p.parquet").pairs
+        == [("good", "yes"), ("bad", "no")]
+    )
+    with pytest.raises(ValueError, match="record 2, the 'label' cell is empty"):
+        icl.TextTask(named.map(lambda row: {"label": row["label"] or -1}))
+    with pytest.raises(ValueError, match=r"Cannot read .*q\.parquet"):
+        read(tmp_path, "q.parquet", "input,output")
+
+
+@pytest.mark.parametrize("fields", [["premise", "hypothesis"], "Premise,hypothesis"])
+def test_several_inputs_and_answers(tmp_path, fields):
+    records = [{"hypothesis": "b", "premise": "a", "label": ["yes", "true"]}]
+    [(given, wanted)] = read(tmp_path, "p.json", json.dumps(records), columns=(fields, "label"))
+    assert given.parts == {"premise": "a", "hypothesis": "b"} and wanted.each == ("yes", "true")
