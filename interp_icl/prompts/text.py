@@ -75,7 +75,8 @@ class TextOrigin(TokenOrigin):
             kept = [Tokens(*(array[own.demos != 0] for array in own)) for own in sequences]
             sequences = [own._replace(demos=own.demos - (own.demos > 0)) for own in kept]
         shared = len({item.demonstrations for item in self.items}) == 1 and len(self.items) > 1
-        settings = asdict(self.format) | {"shared": shared and counts != {0}}
+        settings = asdict(self.format) | {"fields": list(self.format.fields)}
+        settings["shared"] = shared and counts != {0}
         return stack(sequences, [comparable(item.query) for item in self.items], self, self.n_ctx, settings)
 
     def _refuse_control_tokens(self) -> None:
