@@ -11,6 +11,7 @@ from interp_icl.engine.edits import Edit, Lookup, Source
 from interp_icl.engine.gradients import gradients
 from interp_icl.engine.metrics import fit
 from interp_icl.engine.placement import Batch
+from interp_icl.engine.readouts import LOGPROB
 from interp_icl.engine.sources import activations
 from interp_icl.engine.sweep import Engine
 from interp_icl.models.anatomy import Place
@@ -48,8 +49,7 @@ def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[T
     """Improve the prompts' fit with Adam, and yield the offsets after each step."""
     [embedded] = activations(engine, prompts, [EMBEDDING], _slots(prompts) > 0)
     metric = fit(prompts)
-    readout = metric.readout(prompts)
-    assert readout is not None
+    readout = metric.readout(prompts) or LOGPROB  # of several right answers, the first is learnt
     offsets = torch.zeros(int(_slots(prompts).max()), embedded.shape[2])
     adam = torch.optim.Adam(
         [offsets], _RATE * float(embedded.float().std()), maximize=not metric.lower_is_better

@@ -89,7 +89,7 @@ def concept_vector(
         rank_with: Further tasks. Heads are ranked by their mean effect over all of them and ``task``.
         other: The task whose vector is a control. By default a built-in one, or another function.
         n: The most test prompts.
-        layout: Keywords of ``task.prompts``: ``template``, ``instruction``, ``chat`` and ``bos``.
+        layout: Keywords of ``task.prompts``: ``template``, ``instruction``, ``chat`` and so on.
     """
     engine, seed = Engine(model, **options), whole_number("seed", seed, 0)
     one_of("method", method, ("heads", "state", "soft-tokens"))

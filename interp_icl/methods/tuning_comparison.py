@@ -103,7 +103,7 @@ def _run(
     else:
         values, norms = _tuned(engine, prompts, rate, ANSWER_AND_PROBABILITIES, reads, sizes)
     outputs, scores = (torch.stack([found.tables[site, i] for i in layers], 1).cpu() for site in sites)
-    right, probabilities = values[:, 0], values[:, 1:]
+    right, probabilities = values[:, 0].clone(), values[:, 1:]  # a view would keep all probabilities alive
     if (choices := _labels(prompts)) is not None:
         right = (choices.margins(probabilities[None, :, choices.first_tokens], slice(None))[0] > 0).to(right)
     return _Run(right, probabilities, outputs, scores, norms)

@@ -128,7 +128,7 @@ def _faithful_bridge(source: Any, name: str, tokenizer: Any) -> TransformerBridg
                 network, kind, hf_config=config, tokenizer=tokenizer, model_name=name
             )
         found = logits(network)
-    except (RuntimeError, AttributeError, TypeError, KeyError, ValueError) as error:
+    except (RuntimeError, AssertionError, AttributeError, TypeError, KeyError, ValueError) as error:
         raise ValueError(
             f"TransformerLens cannot bridge this {kind} ({type(error).__name__}: {error})."
         ) from error

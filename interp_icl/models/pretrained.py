@@ -17,6 +17,13 @@ def pretrained(name: str, revision: str | None, dtype: torch.dtype, **placement:
     """The model, by default on the CPU. Weights that its files lack would be random, so that is an error."""
     if (base := adapter_base(name, revision)) is not None:
         model = pretrained(base.base_model_name_or_path, base.revision, dtype, **placement)
+        places = set(getattr(model, "hf_device_map", {}).values())
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            # peft would ignore the map, and can overwrite the files of the base model.
+            raise ValueError(
+                f"The adapter {name} cannot be put on offloaded weights. Fold it in with peft's "
+                "merge_and_unload(), save that model, and load it with this device_map."
+            )
         return peft().PeftModel.from_pretrained(model, name, revision=revision)
     config = decoder_config(name, revision)
     causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

@@ -48,7 +48,10 @@ def without_peft(model: Any) -> Any:
             if layer.disable_adapters and layer.merged:
                 layer.unmerge()
             elif not layer.disable_adapters and not layer.merged:
-                layer.merge()
+                try:
+                    layer.merge()
+                except RuntimeError as error:
+                    raise ValueError(f"The adapter on {name} is not supported: {error}") from error
             model.set_submodule(name, base)
     return model
 

@@ -15,17 +15,25 @@ def best_constant(prompts: Prompts) -> Tensor:
     That is the accuracy of each task's commonest answer or, for numbers, the squared error of their mean.
     It is picked on the prompts that it is scored on, which can only favour it as a control.
     """
-    answers = prompts.targets[prompts.scored].split(prompts.scored.sum(1).tolist())
     if prompts.targets.is_floating_point():
+        answers = _answers(prompts)
         mean = torch.cat(answers).mean()
         return torch.stack([(own - mean).square().mean() for own in answers])
-    tasks = getattr(prompts.origin, "tasks", None)
+    tasks, alternatives = getattr(prompts.origin, "tasks", None), prompts.origin.alternatives()
     owners = [0] * len(prompts) if tasks is None else tasks.tolist()
-    keys = [(task, tuple(own.tolist())) for task, own in zip(owners, answers, strict=True)]
+    versions = [prompts] if alternatives is None else alternatives.versions
+    right = [
+        (task, dict.fromkeys(tuple(answer.tolist()) for answer in own))
+        for task, *own in zip(owners, *map(_answers, versions), strict=True)
+    ]
     commonest: dict[int, tuple[int, ...]] = {}
-    for (task, answer), _ in Counter(keys).most_common():
+    for (task, answer), _ in Counter((task, answer) for task, own in right for answer in own).most_common():
         commonest.setdefault(task, answer)
-    return torch.tensor([answer == commonest[task] for task, answer in keys]).float()
+    return torch.tensor([commonest[task] in own for task, own in right]).float()
+
+
+def _answers(prompts: Prompts) -> tuple[Tensor, ...]:
+    return prompts.targets[prompts.scored].split(prompts.scored.sum(1).tolist())
 
 
 class Decision(NamedTuple):

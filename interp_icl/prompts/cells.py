@@ -40,6 +40,22 @@ def right_answers(output: str) -> tuple[str, ...]:
     return output.each if isinstance(output, Answers) else (output,)
 
 
+def all_answers(outputs: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(answer for output in outputs for answer in right_answers(output)))
+
+
+def distinct_outputs(pairs: Iterable[Pair]) -> list[str]:
+    """One for each first answer, with every answer that some pair lists beside it."""
+    alike: dict[str, list[str]] = {}
+    for _, output in pairs:
+        alike.setdefault(output, []).append(output)
+    return [Answers(own) if len(own) > 1 else own[0] for own in map(all_answers, alike.values())]
+
+
+def distinct_pairs(pairs: Iterable[Pair]) -> list[Pair]:
+    return list({(text, right_answers(output)): (text, output) for text, output in pairs}.values())
+
+
 def comparable(text: str) -> str:
     """Equal for texts that differ only in letter case, in surrounding space or in how accents are stored."""
     return unicodedata.normalize("NFC", text).strip().casefold()

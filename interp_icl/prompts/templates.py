@@ -47,7 +47,13 @@ class Format:
         names = {tuple(getattr(text, "parts", ())) for text in inputs}
         if len(names) > 1:
             raise ValueError(f"All inputs need the same fields, not {sorted(names)}.")
-        named = replace(self, fields=() if "{x}" in self.template else names.pop())
+        fields = names.pop()
+        by_name = any(f"{{{name}}}" in self.template for name in fields if name not in ("x", "y"))
+        if by_name and "y" in fields:
+            raise ValueError("In a template {y} is the output, so give the input's field 'y' another name.")
+        if by_name and "x" not in fields and "{x}" in self.template:
+            raise ValueError(f"The template {self.template!r} must have {{x}} or the fields, not both.")
+        named = replace(self, fields=fields if by_name or "{x}" not in self.template else ())
         for slot in ("{y}", *(f"{{{name}}}" for name in named.fields or ["x"])):
             if self.template.count(slot) != 1:
                 raise ValueError(f"The template {self.template!r} must contain {slot} exactly once.")

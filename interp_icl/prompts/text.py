@@ -13,7 +13,7 @@ import torch
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts import corruption
-from interp_icl.prompts.cells import Pair, as_pair, comparable, right_answers
+from interp_icl.prompts.cells import Pair, all_answers, as_pair, comparable, distinct_outputs, right_answers
 from interp_icl.prompts.choices import MAX_CHOICES, Alternatives, Choices, are_few
 from interp_icl.prompts.core import MAX_PROMPTS, Origin, Prompts, require_prompts
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, answer_lead, attached, fill
@@ -81,7 +81,8 @@ class TextOrigin(TokenOrigin):
 
     def _refuse_control_tokens(self) -> None:
         """A cell such as ``<|endoftext|>`` would reach the model as a signal and not as text."""
-        special = [token for token in self.tokenizer.all_special_tokens if token.strip()]
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token for token in (*self.tokenizer.all_special_tokens, *added) if token.strip()]
         cells = "\n".join(
             {cell for item in self.items for cell in (*item.cells(), *right_answers(item.answer))}
         )
@@ -93,7 +94,7 @@ class TextOrigin(TokenOrigin):
         return replace(self, items=[self.items[i] for i in index], tasks=tasks)
 
     def control(self, kind: str, seed: int) -> Prompts:
-        words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*self.answers)))
+        words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*map(all_answers, self.answers))))
         items, stayed = [], []
         for item, task in zip(self.items, self._task_of_each(), strict=True):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
@@ -106,6 +107,9 @@ class TextOrigin(TokenOrigin):
             else:
                 draw = corruption.drawing(self.answers[task], rng)
                 wrong = corruption.corrupted(kind, right, rng, draw, item.answer)
+                for place, (label, output) in enumerate(zip(wrong, right, strict=True)):
+                    if label in right_answers(output):  # as one of its later answers
+                        wrong[place] = draw(right_answers(output))
                 labels = [label or rng.choice(words()) for label in wrong]
             stayed += [new in right_answers(old) for new, old in zip(labels, right, strict=True)]
             items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
@@ -176,7 +180,8 @@ class TextOrigin(TokenOrigin):
 
     @cached_property
     def _choices(self) -> Choices:
-        answers = list(dict.fromkeys(answer for own in self.answers for answer in own))
+        of_tasks = [all_answers(own) for own in self.answers]
+        answers = all_answers(answer for own in of_tasks for answer in own)
         if len(answers) > MAX_CHOICES or min(map(len, self.answers)) < 2:
             raise ValueError(
                 f"This metric compares between 2 and {MAX_CHOICES} given answers, and the prompts have "
@@ -198,7 +203,7 @@ class TextOrigin(TokenOrigin):
         one_token = max(map(len, spelt)) == 1 and (
             self.format.chat or "{x}{y}" not in self.format.plain_template
         )
-        offered = torch.tensor([[answer in own for answer in answers] for own in self.answers])
+        offered = torch.tensor([[answer in own for answer in answers] for own in of_tasks])
         right = torch.tensor(
             [[answer in right_answers(item.answer) for answer in answers] for item in self.items]
         )
@@ -264,10 +269,11 @@ def from_items(
     """``pairs`` are all that is known of the task. Without ``choices``, their outputs are its answers."""
     if isinstance(choices, str):
         raise ValueError(f"choices must be a list of answers, not {choices!r}.")
-    answers = dict.fromkeys((output for _, output in pairs) if choices is None else choices)
+    answers = dict.fromkeys(distinct_outputs(pairs) if choices is None else choices)
     if absent := [item.answer for item in items if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
     are_labels = are_few(len(answers), len({text for text, _ in pairs}) if choices is None else None)
+    are_labels = are_labels and len(all_answers(answers)) <= MAX_CHOICES
     tokenizer, layout = tokenizer_of(model), layout.for_inputs([text for text, _ in pairs])
     between = layout.skeleton(tokenizer, 0)[-2].text
     tried = dict.fromkeys(
@@ -294,7 +300,8 @@ def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
     tasks = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
     answers = tuple(tuple(dict.fromkeys(a for own in origin.answers for a in own)) for origin in origins)
-    are_labels = all(origin.are_labels for origin in origins) and len(set().union(*answers)) <= MAX_CHOICES
+    offered = set().union(*map(all_answers, answers))
+    are_labels = all(origin.are_labels for origin in origins) and len(offered) <= MAX_CHOICES
     lead = max((origin.lead for origin in origins), key=len)
     joined = replace(origins[0], items=items, answers=answers, are_labels=are_labels, lead=lead, tasks=tasks)
     mixed = parts[0].arrange(joined.build())

@@ -46,8 +46,9 @@ def _quoting(text: str, separator: str) -> int:
     if separator not in "\t ":
         return csv.QUOTE_MINIMAL
     with suppress(csv.Error):
-        rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
-        if not any("\n" in field and separator in field for fields in rows for field in fields):
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+        enclosing = (field for fields in rows for field in fields if separator in field)
+        if not any("\n" in field or field.isspace() for field in enclosing):
             return csv.QUOTE_MINIMAL
     return csv.QUOTE_NONE
 

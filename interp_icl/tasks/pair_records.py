@@ -15,6 +15,7 @@ from interp_icl.prompts.cells import Answers
 from interp_icl.tasks.pair_tables import Columns, Found, Row, Unclear, chosen_names, clean, from_rows
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SHORT_FLOATS = ["float16", "float32"]
 _COLLECTIONS = "examples", "samples", "Instances"  # BIG-bench, relation files, Super-NaturalInstructions
 
 
@@ -27,14 +28,23 @@ def from_columns(table: Any, columns: Columns) -> Found:
     if isinstance(table, pd.DataFrame):
         if not table.columns.is_unique:
             raise ValueError("The table has several columns of one name.")
-        return _from_records(table.astype(object).where(table.notna(), None).to_dict("records"), columns)
-    classes = {
-        key: dict(enumerate(own.names)) for key, own in table.features.items() if hasattr(own, "names")
-    }
-    records = table.with_format(None)
+        short = dict.fromkeys(table.select_dtypes(_SHORT_FLOATS), str)
+        cells = table.astype(short).astype(object).where(table.notna(), None)
+        return _from_records(cells.to_dict("records"), columns)
+    features, records = table.features or {}, table.with_format(None)
     return _from_records(
-        [own | {key: classes[key].get(own[key]) for key in classes} for own in records], columns
+        [{key: _as_shown(value, features.get(key)) for key, value in own.items()} for own in records], columns
     )
+
+
+def _as_shown(value: Any, feature: Any) -> Any:
+    """A class by its name, and 0.1 in float32 as 0.1."""
+    if isinstance(value, list):
+        return [_as_shown(own, getattr(feature, "feature", None)) for own in value]
+    if value is not None and hasattr(feature, "names"):
+        return feature.names[value] if value >= 0 else None
+    is_short = value is not None and getattr(feature, "dtype", None) in _SHORT_FLOATS
+    return np.dtype(feature.dtype).type(value) if is_short else value
 
 
 def from_parquet(path: Path, columns: Columns, max_unpacked: int) -> Found:
@@ -61,17 +71,23 @@ def from_json(text: str, lines: bool, columns: Columns, header: bool) -> Found:
     if isinstance(data[0], dict):
         return _from_records(data, columns)
     named = header and [str(cell).casefold() for cell in data[0]] == ["input", "output"]
+    if header and not named and columns is None and (known := chosen_names(map(str, data[0]), None)):
+        raise ValueError(
+            f"its first list, {data[0][:12]}, could be a header or a pair. Pass columns={tuple(known)}, or "
+            f"header=False (--columns {' '.join(known)}, or --no-header)."
+        )
     return from_rows(_rows(enumerate(record) for record in data), columns, named or columns is not None)
 
 
 def _from_records(records: list[Any], columns: Columns) -> Found:
     for record in records:
         if isinstance(scores := record.get("target_scores"), dict) and "target" not in record:
-            best = max(map(float, scores.values()), default=0)
-            record["target"] = [choice for choice, score in scores.items() if float(score) == best]
+            scores = {choice: float(score) for choice, score in scores.items() if score is not None}
+            record["target"] = [choice for choice, score in scores.items() if score == max(scores.values())]
     names = {key: clean(str(key)).casefold() for record in records for key in record}
-    index = {name: column for column, name in enumerate(dict.fromkeys(names.values()))}
-    keys = Row("the names", {column: name for name, column in index.items() if name})
+    spellings = {name: clean(str(key)) for key, name in names.items()}
+    index = {name: column for column, name in enumerate(spellings)}
+    keys = Row("the names", {column: spellings[name] for name, column in index.items() if name})
     rows = _rows(((index[names[key]], value) for key, value in record.items()) for record in records)
     return from_rows(chain([keys], rows), columns, True, keyed=True)
 

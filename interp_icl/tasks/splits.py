@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from interp_icl.prompts.cells import Pair, comparable
+from interp_icl.prompts.cells import Fields, Pair, comparable, distinct_pairs
 from interp_icl.prompts.core import Prompts, equality_ids, related
 from interp_icl.prompts.templates import Format
 from interp_icl.prompts.vectors import Examples, prompts_for
@@ -97,7 +97,7 @@ def _of_function(model: Any, task: RegressionTask, shots: int, sizes: Sizes, see
 
 def pair_groups(pairs: Sequence[Pair], seed: int) -> list[list[Pair]]:
     """In a random order. A pair is with its reverse and with pairs of its input, in any letter case."""
-    pairs, groups = list(dict.fromkeys(pairs)), defaultdict(list)
+    pairs, groups = distinct_pairs(pairs), defaultdict(list)
     ids = related(*(equality_ids(side) for side in zip(*map(_keys, pairs), strict=True))).tolist()
     for pair, group in zip(pairs, ids, strict=True):
         groups[group].append(pair)
@@ -116,7 +116,7 @@ def pair_parts(task: TextTask, shots: int, seed: int) -> list[list[Pair]]:
         )
     edges = [math.ceil(share * len(groups)) for share in (0, 0.5, 0.7, 1)]
     parts = [{pair for group in groups[a:b] for pair in group} for a, b in pairwise(edges)]
-    return [[pair for pair in dict.fromkeys(task.pairs) if pair in part] for part in parts]
+    return [[pair for pair in distinct_pairs(task.pairs) if pair in part] for part in parts]
 
 
 def _keys(pair: Pair) -> tuple[str, frozenset[str]]:
@@ -128,18 +128,20 @@ def _of_pairs(
 ) -> Split:
     training, validation, test = (TextTask(p, task.name, task.source) for p in pair_parts(task, shots, seed))
     hidden = {_keys(pair)[1] for pair in test.pairs}
+    asked = test.prompts(model, min(sizes.test, len(test)), shots, seed, shown=training, **layout)
+    origin: Any = asked.origin
 
     def extraction(own: TextTask) -> tuple[Prompts, Prompts]:
         own = TextTask([pair for pair in own.pairs if _keys(pair)[1] not in hidden], own.name)
-        both = own.prompts(model, sizes.clean + sizes.ranking, shots, seed, **layout)
+        has_fields = isinstance(own.pairs[0][0], Fields)
+        own_layout = layout if has_fields else layout | {"template": origin.format.plain_template}
+        both = own.prompts(model, sizes.clean + sizes.ranking, shots, seed, **own_layout)
         return both[: sizes.clean], both[sizes.clean :]
 
     known = {_keys(pair)[1] for pair in task.pairs}
     unrelated = min(
         map(TextTask.builtin, _UNRELATED), key=lambda own: sum(_keys(p)[1] in known for p in own.pairs)
     )
-    asked = test.prompts(model, min(sizes.test, len(test)), shots, seed, shown=training, **layout)
-    items = asked.origin.items  # type: ignore[attr-defined]
     clean, ranking = extraction(training)
     return Split(
         clean,
@@ -147,6 +149,6 @@ def _of_pairs(
         validation.prompts(model, min(sizes.validation, len(validation)), 0, seed, **layout),
         asked,
         clean.shuffled(seed).asking(0),
-        torch.tensor([item.query == item.answer for item in items]).float(),
+        torch.tensor([item.query == item.answer for item in origin.items]).float(),
         [extraction(unrelated if other is None else other) for other in others],
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.cells import Pair, as_pair, comparable
+from interp_icl.prompts.cells import Pair, as_pair, comparable, distinct_pairs
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, from_items
@@ -122,8 +122,8 @@ class TextTask:
         """
         count = DEFAULT_PROMPTS if n is None else whole_number("n", n, 1, MAX_PROMPTS)
         shots = whole_number("shots", shots, 0)
-        pairs = list(dict.fromkeys(self.pairs))
-        pool = pairs if shown is None else list(dict.fromkeys(shown.pairs))
+        pairs = distinct_pairs(self.pairs)
+        pool = pairs if shown is None else distinct_pairs(shown.pairs)
         if len(pool) < shots + (shown is None):
             raise ValueError(
                 f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "

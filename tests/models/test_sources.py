@@ -172,3 +172,14 @@ def test_autocast_changes_nothing():
     assert inside.settings["path"] == after.settings["path"] == "fast" and torch.equal(
         inside.values, after.values
     )
+
+
+def test_an_adapter_is_refused_on_offloaded_weights_and_its_base_is_unharmed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.hf_model("llama").save_pretrained("base")
+    tiny.tokenizer().save_pretrained("base")
+    adapted(hf.AutoModelForCausalLM.from_pretrained("base"), "q_proj").save_pretrained("adapter")
+    before = Path("base/model.safetensors").read_bytes()
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        icl.load_model("adapter", device_map=spread("cpu", "disk"), offload_folder="offloaded")
+    assert Path("base/model.safetensors").read_bytes() == before

@@ -5,6 +5,7 @@ import tiny
 import torch
 
 import interp_icl as icl
+from interp_icl.prompts.answers import best_constant
 
 PAIRS = [({"premise": f"p{i}", "hypothesis": "{premise}"}, "yes" if i % 2 else "no") for i in range(6)]
 
@@ -44,3 +45,54 @@ def test_accuracy_takes_the_second_answer():
     source.lm_head.bias = torch.nn.Parameter(100 * torch.eye(600)[token])
     model = icl.load_model(source, tokenizer=tiny.tokenizer())
     assert icl.evaluate(model, asking(model, ["down", "yes"]), metric="accuracy").values.tolist() == [1, 0]
+
+
+def two_classes(first, second, count=16):
+    return icl.TextTask([(f"w{i}", (first, second)[i % 2]) for i in range(count)])
+
+
+def test_later_answers_are_among_the_default_choices(llama):
+    prompts = two_classes(["yes", "up"], ["no", "down"]).prompts(llama, 4, 2)
+    items = prompts.origin.items
+
+    def logprob(answer):
+        asked = icl.text_prompts(llama, [(own.demonstrations, own.query, answer) for own in items])
+        return tiny.plain_logprob(llama, asked)
+
+    lead = logprob("yes").maximum(logprob("up")) - logprob("no").maximum(logprob("down"))
+    signs = torch.tensor([1 if own.answer == "yes" else -1 for own in items])
+    tiny.close(icl.evaluate(llama, prompts, metric="logit_diff").values, signs * lead)
+
+
+def test_controls_know_later_answers(llama):
+    always_c = two_classes(["a", "c"], ["b", "c"]).prompts(llama, 8, 2)
+    assert best_constant(always_c).tolist() == [1] * 8
+    outputs = [["big", "large"], ["large", "big"], ["small", "little"], ["little", "small"]]
+    task = icl.TextTask([(f"w{i}", outputs[i % 4]) for i in range(16)])
+    assert task.prompts(llama, 16, 4).shuffled().settings["labels_right"] == 0
+
+
+def test_pairs_that_differ_in_a_later_answer_stay_apart(llama):
+    task = icl.TextTask([("a", ["x", "y"]), ("a", ["x", "z"]), ("b", ["u", "v"])])
+    assert {own.answer.each[1] for own in task.prompts(llama, 3, 0).origin.items} == set("yzv")
+
+
+def test_fields_with_the_names_of_the_usual_slots(llama):
+    task = icl.TextTask([({"x": "a", "z": "b"}, "c")])
+    assert "a so b" in "".join(task.prompts(llama, 1, 0, template="{x} so {z} {y}\n").token_names())
+    with pytest.raises(ValueError, match="another name"):
+        icl.TextTask([({"y": "a", "z": "b"}, "c")]).prompts(llama, 1, 0, template="{z} {y}\n")
+    with pytest.raises(ValueError, match="not both"):
+        icl.TextTask(PAIRS).prompts(llama, 1, 0, template="{x} {premise} {hypothesis} {y}\n")
+
+
+def test_an_added_special_token_is_refused_in_a_pair(llama):
+    with pytest.raises(ValueError, match="control token"):
+        icl.TextTask([("a<|turn|>b", "c")]).prompts(llama, 1, 0)
+
+
+@pytest.mark.parametrize("options", [{"heads": 1, "layer": 0}, {"method": "soft-tokens"}])
+def test_a_concept_vector_from_fields_and_several_answers(llama, options):
+    task = icl.TextTask([({"a": f"p{i}", "b": "q"}, [f"r{i}", f"s{i}"]) for i in range(30)])
+    vector = icl.concept_vector(llama, task, shots=2, n=4, layout={"template": "{a} so {b} {y}\n"}, **options)
+    assert "does not work" in repr(vector)

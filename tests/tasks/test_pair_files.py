@@ -326,3 +326,33 @@ def test_several_inputs_and_answers(tmp_path, fields):
     records = [{"hypothesis": "b", "premise": "a", "label": ["yes", "true"]}]
     [(given, wanted)] = read(tmp_path, "p.json", json.dumps(records), columns=(fields, "label"))
     assert given.parts == {"premise": "a", "hypothesis": "b"} and wanted.each == ("yes", "true")
+
+
+def test_quotation_marks_after_a_space_are_text_between_tabs_and_spaces(tmp_path):
+    pairs = [('"great is kind', "0"), ("ok", "1"), ('fine"', "1")]
+    assert read(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f" {x}\t{y}\n" for x, y in pairs)) == pairs
+    assert read(tmp_path, "a.txt", 'cat chat\n" "\n', header=False) == [("cat", "chat"), ('"', '"')]
+
+
+def test_a_first_list_of_known_names_is_asked_about(tmp_path):
+    content = json.dumps([["label", "text"], ["pos", "good"]])
+    with pytest.raises(ValueError, match="--columns text label"):
+        read(tmp_path, "a.json", content)
+    assert read(tmp_path, "a.json", content, columns=("text", "label")) == [("good", "pos")]
+    assert len(read(tmp_path, "a.json", content, header=False)) == 2
+
+
+def test_tables_keep_their_labels_and_names_as_shown(tmp_path):
+    import datasets
+
+    frame = pd.DataFrame({"First": ["a"], "Second": ["b"], "label": pd.Series([0.1], dtype="float32")})
+    frame.to_parquet(tmp_path / "a.parquet")
+    columns = (["first", "second"], "label")
+    expected = [("First: a\nSecond: b", "0.1")]
+    assert icl.TextTask.from_table(frame, columns=columns).pairs == expected
+    assert icl.TextTask.from_file(tmp_path / "a.parquet", columns=columns).pairs == expected
+    classes = datasets.Sequence(datasets.ClassLabel(names=["no", "yes"]))
+    dataset = datasets.Dataset.from_dict({"text": ["a"], "label": [[1, 0]]}).cast_column("label", classes)
+    assert icl.TextTask.from_table(dataset).pairs[0][1].each == ("yes", "no")
+    scored = json.dumps([{"input": "a", "target_scores": {"b": 1, "c": None}}])
+    assert read(tmp_path, "a.json", scored) == [("a", "b")]
