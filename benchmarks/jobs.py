@@ -13,9 +13,9 @@ from sklearn.kernel_ridge import KernelRidge
 from training import step_seconds
 
 import interp_icl as icl
-from interp_icl.methods.ablation import RANDOM_DRAWS
-from interp_icl.prompts.digits import digit_prompts
-from interp_icl.tasks.bandit import bandit_prompts
+from interp_icl.methods.heads.ablation import RANDOM_DRAWS
+from interp_icl.theory.bayes.bandit_prompts import bandit_prompts
+from interp_icl.theory.bayes.digits import digit_prompts
 
 Z, STATE, PATTERN = "attn.hook_z", "hook_out", "attn.hook_pattern"
 QKV = "attn.hook_q", "attn.hook_k", "attn.hook_v", Z

@@ -14,7 +14,7 @@ from interp_icl.cli.app import app
 SECTIONS = {
     "Models": ("models",),
     "Tasks and prompts": ("tasks", "prompts"),
-    "Analyses": ("methods",),
+    "Analyses": ("methods", "theory", "overviews"),
     "Edits, metrics and processes": ("engine", "cluster"),
     "Training and learners": ("training", "learners"),
     "Results": ("results", "stored"),

@@ -12,8 +12,8 @@ import torch
 import transformers as hf
 
 import interp_icl as icl
+from interp_icl.engine.runner import Engine
 from interp_icl.engine.sources import activations
-from interp_icl.engine.sweep import Engine
 from interp_icl.engine.writes import head_writes
 
 VOCABULARY = 600

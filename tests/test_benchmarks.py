@@ -1,6 +1,5 @@
 """The benchmark suite covers every public analysis and command, and its jobs still run."""
 
-import inspect
 from pathlib import Path
 
 import pytest
@@ -29,9 +28,7 @@ def timed(jobs, key, job):
 
 def test_every_analysis_and_command_has_a_job(jobs):
     public = {name: getattr(icl, name) for name in icl.__all__}
-    analyses = {
-        name for name, own in public.items() if inspect.isfunction(own) and ".methods." in own.__module__
-    }
+    analyses = {name for name, thing in public.items() if getattr(thing, "is_analysis", False)}
     assert analyses - NO_ANALYSES <= {name for job in jobs.JOBS for name in (job.function, job.note)}
     commands = {own.name or own.callback.__name__ for own in app.registered_commands}
     assert commands - {"check"} == {job.command.split()[0] for job in jobs.JOBS if job.command}

@@ -9,6 +9,8 @@ import interp_icl
 LAYERS = [
     "__init__ __main__",
     "cli stored",
+    "overviews",
+    "theory",
     "methods",
     "training",
     "engine",
@@ -54,4 +56,4 @@ def test_no_import_points_up():
 
 def test_there_is_no_circle():
     order = list(TopologicalSorter(GRAPH).static_order())
-    assert order.index("engine.sweep") < order.index("methods.ablation")
+    assert order.index("engine.runner") < order.index("methods.heads.ablation")

@@ -33,7 +33,7 @@ def _loading_first(command: Callable[..., None]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         if "transformer_lens" not in sys.modules:
             gc.disable()
-            importlib.import_module("interp_icl.methods.evaluation")
+            importlib.import_module("interp_icl.methods.scoring.evaluation")
             gc.freeze()
             gc.enable()
         command(**options)

@@ -164,7 +164,7 @@ def parse_heads(text: str) -> list[tuple[int, int]]:
 
 def _text_tasks(name: str | None, others: tuple[str, ...], reading: dict[str, Any]) -> list[Any]:
     """Each reading option holds for every file that it can describe, and must describe at least one."""
-    from interp_icl.tasks.pair_files import WORKBOOKS
+    from interp_icl.tasks.files.reading import WORKBOOKS
     from interp_icl.tasks.text import names_a_file
 
     if name is None:
@@ -185,7 +185,7 @@ def _text_tasks(name: str | None, others: tuple[str, ...], reading: dict[str, An
 
 def _further_task(source: str, reading: dict[str, Any]) -> Any:
     """A file that names its columns input and output is read by those, unless it has the given ones."""
-    from interp_icl.tasks.pair_files import has_usual_columns
+    from interp_icl.tasks.files.reading import has_usual_columns
 
     sheet = {"sheet": reading["sheet"]} if "sheet" in reading else {}
     if reading == sheet or not has_usual_columns(Path(source), **sheet):

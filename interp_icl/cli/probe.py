@@ -74,7 +74,7 @@ def _target(name: str) -> Any:
 
     from interp_icl.checks import one_of
     from interp_icl.learners.catalog import LEARNERS
-    from interp_icl.methods.probe_targets import NAMED
+    from interp_icl.methods.probes.targets import NAMED
 
     if Path(name).suffix.lower() == ".npy":
         try:

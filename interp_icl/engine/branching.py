@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from interp_icl.engine.borrowing import has_foreign_hooks
+from interp_icl.engine.fast.selfcheck import honours_masks
 from interp_icl.engine.metrics import correctness
 from interp_icl.engine.readouts import EACH_MISS, EACH_SQUARED_ERROR
-from interp_icl.engine.selfcheck import honours_masks
-from interp_icl.engine.sweep import Engine
+from interp_icl.engine.runner import Engine
 from interp_icl.models.anatomy import rope_switch
 from interp_icl.prompts.core import Prompts
 
@@ -19,7 +19,7 @@ _MASK_NUMBERS = 2**26
 
 def score_versions(engine: Engine, versions: Sequence[Prompts]) -> Tensor:
     """Accuracy, or squared error, of each version [version, prompt]. Give the longest one last."""
-    numbers, width = versions[0].targets.is_floating_point(), 2 * versions[-1].roles.shape[1]
+    numbers, width = versions[0].output == "number", 2 * versions[-1].roles.shape[1]
     watched = engine.standing or not engine.options.fast or has_foreign_hooks(engine.modules)
     several = versions[0].origin.alternatives() is not None or rope_switch(engine.model) is not None
     apart = watched or several or not all(own.is_causal for own in versions)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from interp_icl.engine.blocks import unembed
 from interp_icl.engine.borrowing import fused_forwards, hooked, replaced
-from interp_icl.engine.dispatch import Found, Piece
-from interp_icl.engine.fast import UNHOOKED, Layers
-from interp_icl.engine.packing import Layout, Work, shared_prefix
+from interp_icl.engine.fast.blocks import unembed
+from interp_icl.engine.fast.layers import UNHOOKED, Layers
+from interp_icl.engine.fast.packing import Layout, Work, shared_prefix
+from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.placement import Batch, Editor
 from interp_icl.engine.readouts import NEXT_TOKEN, largest
-from interp_icl.engine.sweep import Engine
+from interp_icl.engine.runner import Engine
 from interp_icl.models.anatomy import rope_switch
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import SCHEMES

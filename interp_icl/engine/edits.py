@@ -18,16 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.models.anatomy import (
-    PAIR_SITES,
-    SITES,
-    Place,
-    hook_point,
-    is_live,
-    require_bridge,
-    units,
-    uses_softmax,
-)
+from interp_icl.engine.sites import SITES, Place, heads_at, hook_point, is_live
+from interp_icl.models.anatomy import require_bridge, uses_softmax
 from interp_icl.prompts.core import Positions, Prompts, digest, positions_name
 
 
@@ -91,9 +83,9 @@ class Edit:
         one_of("site", self.site, SITES)
         one_of("operation", self.operation, ("set", "add", "scale"))
         object.__setattr__(self, "value", _as_value(self.value))
-        if self.site in PAIR_SITES and not isinstance(self.value, int | float):
+        if SITES[self.site].has_keys and not isinstance(self.value, int | float):
             raise ValueError(f"An edit of {self.site} takes a number as its value.")
-        if self.site not in PAIR_SITES and self.keys is not None:
+        if not SITES[self.site].has_keys and self.keys is not None:
             raise ValueError("keys= applies only to edits of scores or pattern.")
         if self.heads is not None and (not isinstance(self.heads, Sequence) or not self.heads):
             raise ValueError(f"heads must be a non-empty list of head numbers, not {self.heads!r}.")
@@ -117,7 +109,7 @@ class Edit:
             raise ValueError("This model's attention has no softmax. To hide keys, set their scores to 0.")
         for head in self.heads or ():
             whole_number(
-                f"A head at {self.site} of layer {self.layer}", head, 0, units(model, self.place) - 1
+                f"A head at {self.site} of layer {self.layer}", head, 0, heads_at(model, self.place) - 1
             )
 
     def __str__(self) -> str:

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
-from interp_icl.engine.dispatch import Found, Piece
 from interp_icl.engine.edits import Edit, fitted
 from interp_icl.engine.finite import require_finite
+from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.metrics import Metric
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
 from interp_icl.engine.readouts import Readout, Scored, widen
-from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import Place, units, weight_like
+from interp_icl.engine.runner import Engine
+from interp_icl.engine.sites import Place, heads_at
+from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Prompts
 
 
@@ -105,7 +106,7 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
         rows = [values[None]]
         for place, activation in seen.items():
             change = widen(editor.visit(place, activation)) - widen(activation)
-            shape = (len(values), batch.width, units(model, place), -1)
+            shape = (len(values), batch.width, heads_at(model, place), -1)
             slopes = torch.stack([(change * grad[place]).reshape(shape).sum((1, 3)).T for grad in grads], -1)
             rows.append(values + slopes.reshape(-1, *values.shape))
         return torch.cat(rows).transpose(0, 1)

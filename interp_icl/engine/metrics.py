@@ -188,12 +188,12 @@ MetricLike = str | Metric | Callable[[Tensor, Tensor], Tensor | float] | None
 
 def fit(prompts: Prompts) -> Metric:
     """How well the answer is predicted: the metric that a model is trained on."""
-    return SQUARED_ERROR if prompts.targets.is_floating_point() else LOGPROB
+    return SQUARED_ERROR if prompts.output == "number" else LOGPROB
 
 
 def correctness(prompts: Prompts) -> Metric:
     """Accuracy or, for numbers, squared error."""
-    return SQUARED_ERROR if prompts.targets.is_floating_point() else ACCURACY
+    return SQUARED_ERROR if prompts.output == "number" else ACCURACY
 
 
 def resolved(metric: MetricLike, prompts: Prompts, model: Any) -> Metric:
@@ -201,7 +201,7 @@ def resolved(metric: MetricLike, prompts: Prompts, model: Any) -> Metric:
 
     With few answers that default contrasts them, or an effect on the mere kind of answer would count.
     """
-    numbers = prompts.targets.is_floating_point()
+    numbers = prompts.output == "number"
     if metric is None:
         metric = LOGIT_DIFF if prompts.origin.has_few_answers else fit(prompts)
     elif callable(metric):

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from interp_icl.engine.edits import Edit, Lookup, Source, Variant
 from interp_icl.engine.finite import require_finite
-from interp_icl.models.anatomy import PAIR_SITES, Place, hook_point, units, weight_like
+from interp_icl.engine.sites import SITES, Place, heads_at, hook_point
+from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Positions, Prompts
 
 _PATTERN_NUMBERS = 2**23
@@ -137,7 +138,7 @@ class Editor:
     def _refuse_blind_tokens(self) -> None:
         """A language model's softmax over hidden keys only would spread over the masked ones."""
         batch = self.batch
-        for edits in () if batch.prompts.inputs.is_floating_point() else self.variants or [[]]:
+        for edits in () if batch.prompts.output != "token" else self.variants or [[]]:
             for layer in {edit.layer for edit in (*self.standing, *edits) if edit.hides}:
                 left = batch.prompts.visible(layer=layer)
                 for edit in (*self.standing, *edits):
@@ -152,9 +153,9 @@ class Editor:
         reading = variants is None and place in self._read_places
         if not (due or reading):
             return tensor
-        by_token = tensor.transpose(1, 2) if place[0] in PAIR_SITES else tensor
+        by_token = tensor.transpose(1, 2) if SITES[place[0]].has_keys else tensor
         rows = by_token.clone(memory_format=torch.contiguous_format) if due else by_token
-        rows = rows.reshape(len(variants or [0]), len(self._tokens), units(self.model, place), -1)
+        rows = rows.reshape(len(variants or [0]), len(self._tokens), heads_at(self.model, place), -1)
         for index, edit in due:
             self._apply(edit, rows if index is None else rows[index : index + 1])
         if reading:
@@ -166,12 +167,12 @@ class Editor:
         if not due:
             return tensor
         edited = rows.reshape(by_token.shape)
-        return edited.transpose(1, 2) if place[0] in PAIR_SITES else edited
+        return edited.transpose(1, 2) if SITES[place[0]].has_keys else edited
 
     def keep_pattern(self, layer: int, weights_of: Callable[[Tensor], Tensor]) -> None:
         """Note a layer's pattern. It grows with the length squared, so take a few heads at a time."""
         place, chosen = ("pattern", layer), self.reads and self.reads.heads
-        heads = torch.tensor(chosen[layer]) if chosen else torch.arange(units(self.model, place))
+        heads = torch.tensor(chosen[layer]) if chosen else torch.arange(heads_at(self.model, place))
         step = max(1, _PATTERN_NUMBERS // max(1, len(self.read_tokens) * self.batch.width))
         parts = [self._summarised(place, weights_of(some)) for some in heads.split(step)]
         self.kept[place] = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
@@ -194,7 +195,7 @@ class Editor:
         old = rows[:, hit, heads]
         value = self._value(edit, tokens, heads, rows, old).to(old)
         new = value if edit.operation == "set" else old + value if edit.operation == "add" else old * value
-        if edit.site in PAIR_SITES:
+        if SITES[edit.site].has_keys:
             keys = self.batch.prompts.visible(layer=edit.layer) & self.batch.keys(edit)[:, None]
             inside_window = old > torch.finfo(old.dtype).min / 2
             new = torch.where(keys.flatten(0, 1)[tokens, None].to(old.device) & inside_window, new, old)

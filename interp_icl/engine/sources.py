@@ -9,8 +9,8 @@ from torch import Tensor
 from interp_icl.checks import check_result_size
 from interp_icl.engine.edits import Lookup, Source
 from interp_icl.engine.placement import Batch, Reads
-from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import Place
+from interp_icl.engine.runner import Engine
+from interp_icl.engine.sites import Place
 from interp_icl.prompts.alignment import KINDS, kinds, matching_kinds, matching_tokens
 from interp_icl.prompts.core import Prompts
 

@@ -11,25 +11,6 @@ from interp_icl.models.checkpoints import weight_sample
 from interp_icl.models.pretrained import require_decoder
 from interp_icl.models.weights import each_weight
 
-# In the order in which a block reaches them. ``hook_resid_mid`` is absent on purpose: it is the input of
-# the MLP's norm, so an edit there misses the residual stream. Add to ``attn_out`` instead.
-SITES = {
-    "resid_pre": "hook_in",
-    "q": "attn.hook_q",
-    "k": "attn.hook_k",
-    "v": "attn.hook_v",
-    "scores": "attn.hook_attn_scores",
-    "pattern": "attn.hook_pattern",
-    "z": "attn.hook_z",
-    "attn_out": "hook_attn_out",
-    "mlp_out": "hook_mlp_out",
-    "resid_post": "hook_out",
-}
-PAIR_SITES = ("scores", "pattern")  # indexed by a query and a key position
-
-Place = tuple[str, int]
-"""A site and a layer."""
-
 
 class UnsupportedError(ValueError):
     """The model's architecture does not allow an analysis."""
@@ -56,18 +37,7 @@ def hf_config(model: Any) -> Any:
     return config.get_text_config() if isinstance(config, PretrainedConfig) else None
 
 
-def hook_point(model: Any, place: Place) -> torch.nn.Module:
-    """The hook point of a site in a layer."""
-    site, layer = place
-    block = model.blocks[layer]
-    try:
-        point = attrgetter(SITES[site])(block)
-    except AttributeError:
-        raise UnsupportedError(f"Layer {layer} of this model has no {site!r} site.") from None
-    return point
-
-
-def projection(model: Any, place: Place) -> Any:
+def projection(model: Any, place: tuple[str, int]) -> Any:
     """The linear layer that gives a layer's ``q``, ``k`` or ``v``."""
     site, layer = place
     try:
@@ -76,20 +46,13 @@ def projection(model: Any, place: Place) -> Any:
         raise UnsupportedError(f"Layer {layer} of this model has no single matrix for {site!r}.") from None
 
 
-def is_live(model: Any, place: Place) -> bool:
-    """False where TransformerLens only reports a value afterwards, so that an edit would be ignored."""
-    site, layer = place
-    name = SITES[site].removeprefix("attn.")
-    return site not in PAIR_SITES or not model.blocks[layer].attn.hook_fires_post_hoc(name)
-
-
 def uses_softmax(model: Any) -> bool:
     return getattr(getattr(model.original_model, "shape", None), "attention", "softmax") == "softmax"
 
 
 def head_counts(model: Any) -> list[int]:
     """The number of attention heads in each layer."""
-    return [units(model, ("z", layer)) for layer in range(len(model.blocks))]
+    return [head_count(model, layer) for layer in range(len(model.blocks))]
 
 
 def attention_layers(model: Any) -> list[int]:
@@ -100,16 +63,10 @@ def attention_layers(model: Any) -> list[int]:
     return layers
 
 
-def units(model: Any, place: Place) -> int:
-    """How many heads a site has: key-value heads at k and v, and 1 outside attention."""
-    site, layer = place
-    if not SITES[site].startswith("attn."):
-        return 1
+def head_count(model: Any, layer: int) -> int:
+    """The number of attention heads in a layer."""
     attention = getattr(model.blocks[layer], "attn", None)
-    if attention is None:
-        return 0
-    heads = getattr(attention.original_component, "n_heads", model.cfg.n_heads)
-    return (site in ("k", "v") and model.cfg.n_key_value_heads) or heads
+    return 0 if attention is None else getattr(attention.original_component, "n_heads", model.cfg.n_heads)
 
 
 def windows(model: Any) -> list[Window | None]:

@@ -15,7 +15,7 @@ def best_constant(prompts: Prompts) -> Tensor:
     That is the accuracy of each task's commonest answer or, for numbers, the squared error of their mean.
     It is picked on the prompts that it is scored on, which can only favour it as a control.
     """
-    if prompts.targets.is_floating_point():
+    if prompts.output == "number":
         answers = _answers(prompts)
         mean = torch.cat(answers).mean()
         return torch.stack([(own - mean).square().mean() for own in answers])
@@ -51,7 +51,7 @@ def decision(prompts: Prompts) -> Decision:
         choices = prompts.origin.choices()
         for index in range(len(prompts)):
             depths[index], rivals[index] = choices.fork(index)
-    elif not prompts.inputs.is_floating_point():
+    elif prompts.output == "token":
         for index in range(len(prompts)):
             names = prompts.origin.target_names(prompts, index)
             depths[index] = next((depth for depth, name in enumerate(names) if name.strip()), 0)

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ MAX_PROMPTS = 100_000
 MAX_TOKENS_IN_ALL = 200_000_000
 HAND_SET = "A mask set by hand cannot be carried to other prompts. Set it with scheme=."
 
+
+Output = Literal["token", "class", "number"]
 
 POSITIONS = ("all", "last", "query", "inputs", "labels")
 
@@ -141,6 +143,13 @@ class Prompts:
     def shots(self) -> Tensor:
         """The number of demonstrations [prompt]."""
         return self.demos.amax(1).long() + 1
+
+    @property
+    def output(self) -> Output:
+        """What the model is asked for: a token of a vocabulary, a small model's class, or a number."""
+        if self.targets.is_floating_point():
+            return "number"
+        return "class" if self.inputs.is_floating_point() else "token"
 
     @cached_property
     def most_scored(self) -> int:

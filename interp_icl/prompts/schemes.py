@@ -50,7 +50,7 @@ def causal(prompts: Prompts) -> Prompts:
 
 def context(prompts: Prompts) -> Prompts:
     """The scheme in which every token sees all of the examples, and nothing else."""
-    if not prompts.inputs.is_floating_point():
+    if prompts.output == "token":
         raise ValueError(
             "The context scheme hides a query from itself, so it is for regression prompts only."
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from interp_icl.checks import one_of
 from interp_icl.prompts.cells import Pair
-from interp_icl.tasks.pair_files import read_pairs
+from interp_icl.tasks.files.reading import read_pairs
 
 _LISTS = ("antonym", "country-capital", "past-tense")
 

@@ -15,8 +15,8 @@ from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, from_items
 from interp_icl.tasks.builtin import builtin_pairs
-from interp_icl.tasks.pair_files import read_pairs
-from interp_icl.tasks.pair_records import from_columns, is_table
+from interp_icl.tasks.files.reading import read_pairs
+from interp_icl.tasks.files.records import from_columns, is_table
 
 DEFAULT_PROMPTS = 64
 

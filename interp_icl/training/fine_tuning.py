@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, PositiveInt
 from torch import Tensor
 
+from interp_icl.engine.fast.selfcheck import require_masks
 from interp_icl.engine.plain import scored_logits
-from interp_icl.engine.selfcheck import require_masks
 from interp_icl.models.tunable import Tunable
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import named_scheme

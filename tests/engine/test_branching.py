@@ -5,7 +5,7 @@ import torch
 import interp_icl as icl
 from interp_icl.engine.branching import _joined, score_versions
 from interp_icl.engine.readouts import EACH_LOGPROB
-from interp_icl.engine.sweep import Engine
+from interp_icl.engine.runner import Engine
 
 
 def test_branches_score_as_they_do_alone(any_model):

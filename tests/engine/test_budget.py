@@ -24,7 +24,7 @@ class Largest(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def no_warm_up(monkeypatch):
-    monkeypatch.setattr("interp_icl.engine.sweep.prepare_memory", lambda: None)
+    monkeypatch.setattr("interp_icl.engine.runner.prepare_memory", lambda: None)
 
 
 @pytest.mark.parametrize("analysis", [icl.order_sensitivity, icl.scheme_properties])

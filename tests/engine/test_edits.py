@@ -5,7 +5,7 @@ import torch
 from tiny import close
 
 import interp_icl as icl
-from interp_icl.engine import packing
+from interp_icl.engine.fast import packing
 
 
 def test_edits_nest_and_apply_in_order(llama):

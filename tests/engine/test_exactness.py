@@ -11,8 +11,8 @@ from tiny import close
 
 import interp_icl as icl
 from interp_icl.engine.metrics import LOGPROB
-from interp_icl.engine.sweep import Engine
-from interp_icl.models.anatomy import SITES
+from interp_icl.engine.runner import Engine
+from interp_icl.engine.sites import SITES
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_every_site_matches_a_plain_hook(any_model):
                     factor[0, where[index, : x.shape[1]], 1 if edit.heads else slice(None)] = -0.5
                     return x * factor
 
-                return [(f"blocks.{edit.layer}.{SITES[edit.site]}", hook)]
+                return [(f"blocks.{edit.layer}.{SITES[edit.site].hook}", hook)]
 
             close(found, tiny.plain_logprob(any_model, prompts, hooks))
             checked += int((found - values[0]).abs().max() > 1e-3)

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 import interp_icl as icl
-from interp_icl.engine import journal
+from interp_icl.engine.jobs import journal
 from interp_icl.engine.placement import Editor
 
 

@@ -6,9 +6,9 @@ import tiny
 import torch
 
 import interp_icl as icl
-from interp_icl.methods.probe_targets import exact_bayes
-from interp_icl.prompts.digits import digit_prompts
-from interp_icl.tasks.bandit import bandit_prompts
+from interp_icl.methods.probes.targets import exact_bayes
+from interp_icl.theory.bayes.bandit_prompts import bandit_prompts
+from interp_icl.theory.bayes.digits import digit_prompts
 
 
 def concepts(n=64, shots=8, layout="paired", **changes):

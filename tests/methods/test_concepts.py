@@ -3,8 +3,8 @@ import tiny
 import torch
 
 import interp_icl as icl
-from interp_icl.methods.concepts import RANKINGS
-from interp_icl.methods.vectors import ZERO_SHOT
+from interp_icl.methods.vectors.extraction import RANKINGS
+from interp_icl.methods.vectors.vector import ZERO_SHOT
 from interp_icl.tasks.splits import Sizes, pair_parts, split
 
 TASK = icl.TextTask(icl.TextTask.builtin("antonym").pairs[:60], "sixty")

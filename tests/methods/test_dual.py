@@ -3,7 +3,7 @@ import tiny
 import torch
 
 import interp_icl as icl
-from interp_icl.learners import dual
+from interp_icl.theory.dual import learner as dual
 
 
 def at_last(model, prompts, name):

@@ -96,7 +96,7 @@ def test_a_gradient_that_overflows_drops_no_layer():
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name not in NOT_OVER_PROMPTS])
 def test_results_know_their_repeated_queries_and_save_with_a_numpy_seed(llama, tmp_path, name):
     parameters = inspect.signature(getattr(icl, name)).parameters
-    seeded = "seed" in parameters or "Ablation" in str(parameters["options"].annotation)
+    seeded = "seed" in parameters
     found = run(name, llama, 24, **({"seed": np.int64(1)} if seeded else {}))
     for part, result in getattr(found, "results", {"main": found}).items():
         if part != "attention":

@@ -5,7 +5,7 @@ import torch
 from tiny import close
 
 import interp_icl as icl
-from interp_icl.methods.regression import tuning_examples
+from interp_icl.methods.scoring.regression import tuning_examples
 
 
 @pytest.mark.parametrize("shape", [{"layout": "separate"}, {"layout": "merged", "scheme": "context"}])

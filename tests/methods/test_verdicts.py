@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import interp_icl as icl
-from interp_icl.methods import vectors
+from interp_icl.methods.vectors import vector as vectors
 
 
 def coin_flips(chance=0.5):

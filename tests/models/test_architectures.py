@@ -8,8 +8,8 @@ import tiny
 import torch
 
 import interp_icl as icl
-from interp_icl.engine import selfcheck
-from interp_icl.engine.blocks import Blocks
+from interp_icl.engine.fast import selfcheck
+from interp_icl.engine.fast.blocks import Blocks
 
 TABLE = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import interp_icl as icl
-from interp_icl.tasks import pair_files
+from interp_icl.tasks.files import reading as pair_files
 
 PAIRS = [("NA", "null"), ("007", "TRUE"), ("{x}", "a, b; c"), ("café", '咖啡 "x"'), ("=1+1", "1.50")]
 RECORDS = [{"Output": y, "id": i, "INPUT": x} for i, (x, y) in enumerate(PAIRS)]

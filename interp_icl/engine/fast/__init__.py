@@ -1,0 +1,1 @@
+"""The packed pass, which computes only what an edit can change, and its self-check."""

@@ -1,0 +1,1 @@
+"""Planning a job, sharing it among processes, and keeping its progress."""

@@ -1,0 +1,1 @@
+"""How well a model does a task, and what it writes."""

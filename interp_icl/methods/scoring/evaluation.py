@@ -1,0 +1,112 @@
+"""How well does the model do the task?"""
+
+from typing import Unpack
+
+import torch
+from torch import Tensor
+from transformer_lens import TransformerBridge
+
+from interp_icl.engine import metrics
+from interp_icl.engine.calls import RunOptions, analysis
+from interp_icl.engine.metrics import MetricLike
+from interp_icl.engine.readouts import Readout
+from interp_icl.engine.runner import Engine
+from interp_icl.prompts import corruption
+from interp_icl.prompts.answers import best_constant
+from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.results.scores import COMMONEST, SHOWN, SHUFFLED, WRONG, ZERO_SHOT, Controls, Scores
+
+
+@analysis
+def evaluate(
+    model: TransformerBridge,
+    prompts: Prompts,
+    *,
+    metric: MetricLike = None,
+    scheme: Scheme | None = None,
+    **options: Unpack[RunOptions],
+) -> Scores:
+    """Score each prompt.
+
+    Args:
+        metric: ``logprob`` (of the whole answer; the default for text), ``prob``, ``accuracy`` (every
+            answer token is the argmax), ``label_accuracy``, ``logit_diff``, ``kl`` (from the model without
+            edits), ``squared_error`` (the default for regression), a ``Metric``, or a function of one
+            prompt's outputs [scored position, output] and targets [scored position].
+        scheme: An attention scheme; by default the model's own.
+    """
+    engine, prompts = Engine(model, **options), prompts.under(scheme)
+    record = metrics.resolved(metrics.fit(prompts) if metric is None else metric, prompts, model)
+    values = engine.sweep(prompts, [], record)[0]
+    return Scores(
+        values=values, queries=prompts.queries, settings=record.settings() | engine.describe(prompts)
+    )
+
+
+@analysis
+def evaluate_controls(
+    model: TransformerBridge,
+    prompts: Prompts,
+    *,
+    scheme: Scheme | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Controls:
+    """Score the prompts beside wrong labels and no demonstrations, and say whether the model learns.
+
+    A task with few answers is judged by the choice among them, beside always giving the commonest one.
+    """
+    engine, prompts = Engine(model, **options), prompts.under(scheme)
+    versions, explanation, about = {SHOWN: prompts}, [], {"seed": seed}
+    if prompts.shots.min() >= 1:
+        name, kind = (SHUFFLED, corruption.SHUFFLED) if prompts.shots.min() > 1 else (WRONG, corruption.WRONG)
+        versions[name] = prompts.corrupted(kind, seed)
+        about["labels_right"] = versions[name].settings["labels_right"]
+        explanation.append(f"In the row {name!r}, {about['labels_right']:.0%} of the labels stayed right.")
+    if prompts.shots.max() >= 1:
+        versions[ZERO_SHOT] = prompts.zero_shot()
+    measures = list(dict.fromkeys([metrics.fit(prompts), metrics.correctness(prompts)]))
+    if prompts.origin.has_few_answers:
+        measures = [metrics.LABEL_ACCURACY, metrics.LOGIT_DIFF, *measures]
+        explanation.append(
+            "label_accuracy and logit_diff compare the task's answers with each other. The other measures "
+            "score the whole vocabulary, so they also rise when the model learns only the kind of answer."
+        )
+    scores = {name: _scores(engine, version, measures) for name, version in versions.items()}
+    if (commonest := commonest_answer(prompts)) is not None:
+        scores[COMMONEST] = torch.stack(
+            [commonest if own.rate else commonest * torch.nan for own in measures]
+        )
+    return Controls(
+        values=torch.stack(list(scores.values()), 1),
+        measures=[metric.name for metric in measures],
+        conditions=list(scores),
+        rates=[metric.name for metric in measures if metric.rate],
+        base=SHOWN,
+        heading="Does the model learn this task in context?",
+        explanation=" ".join([f"The verdict rests on {measures[0].name}.", *explanation]),
+        queries=prompts.queries,
+        settings={"lower_is_better": measures[0].lower_is_better} | about | engine.describe(prompts),
+    )
+
+
+def _scores(engine: Engine, prompts: Prompts, measures: list[metrics.Metric]) -> Tensor:
+    """[measure, prompt]. Choices of several tokens take a pass each, so their margin is measured once."""
+
+    def run(version: Prompts, readout: Readout) -> Tensor:
+        return engine.score(version, [], readout)
+
+    measured = [metric for metric in measures if metric is not metrics.LABEL_ACCURACY]
+    values = dict(zip(measured, metrics.measured_together(run, prompts, measured), strict=True))
+    if metrics.LOGIT_DIFF in values:
+        values[metrics.LABEL_ACCURACY] = metrics.LABEL_ACCURACY.function(values[metrics.LOGIT_DIFF])
+    return torch.cat([values[metric] for metric in measures])
+
+
+def commonest_answer(prompts: Prompts) -> Tensor | None:
+    """Where the commonest answer is right, if answers repeat enough for it to be a rival."""
+    if prompts.output == "number":
+        return None
+    right = best_constant(prompts)
+    repeated = len(prompts.queries[right > 0].unique()) > 2
+    return right if prompts.origin.has_few_answers or repeated else None

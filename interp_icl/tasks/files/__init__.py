@@ -1,0 +1,1 @@
+"""Readers for the files in which people keep their tasks."""

@@ -1,0 +1,185 @@
+"""Does a model that was trained on a finite family of concepts average over them as Bayes would?"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from transformer_lens import TransformerBridge
+
+from interp_icl.engine.calls import RunOptions, analysis
+from interp_icl.engine.metrics import ACCURACY
+from interp_icl.engine.readouts import EACH_OUTPUT
+from interp_icl.engine.runner import Engine
+from interp_icl.methods.probes.layers import probe_layers
+from interp_icl.methods.probes.targets import exact_bayes
+from interp_icl.models.loading import load_model
+from interp_icl.prompts.vectors import RegressionPrompts
+from interp_icl.results.base import Result
+from interp_icl.results.lines import Lines
+from interp_icl.results.report import Report
+from interp_icl.training.loop import train
+from interp_icl.training.run import read_config
+
+_EXACT, _BLIND = "exact averaging", "ignoring the examples"
+
+
+def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor]:
+    """Log-probabilities for each point from those before it [prompt, point, class]."""
+    exact, points = exact_bayes(prompts), prompts.origin.shots + 1
+    logits = torch.cat([engine.score(part, [], EACH_OUTPUT)[0] for part in prompts.growing(range(points))], 1)
+    return {
+        "model": logits[:, :points].double().log_softmax(2),
+        _EXACT: exact.predictive[:, :points].log(),
+        _BLIND: prompts.origin.task.probabilities(prompts.xs[:, :points]).mean(2).log(),
+    }
+
+
+@analysis
+def bayes_kl(model: TransformerBridge, prompts: RegressionPrompts, **options: Unpack[RunOptions]) -> Lines:
+    """KL(exact predictor || model) against the number of examples, on prompts of a ``concepts`` task."""
+    engine = Engine(model, **options)
+    return _kl(engine, prompts, _predictions(engine, prompts))
+
+
+def _kl(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
+    exact = found[_EXACT]
+    return Lines.of(
+        {
+            name: (exact.exp() * (exact - own)).where(exact.isfinite(), 0).sum(2).T
+            for name, own in found.items()
+            if name != _EXACT
+        },
+        range(exact.shape[1]),
+        labels=["examples", "KL in nats"],
+        heading="Distance from exact Bayesian model averaging",
+        explanation="The KL divergence of each prediction from the exact posterior predictive. The control "
+        "averages the concepts by their prior.",
+        base="model",
+        settings=engine.describe(prompts),
+    )
+
+
+@analysis
+def bayes_regret(
+    model: TransformerBridge, prompts: RegressionPrompts, **options: Unpack[RunOptions]
+) -> Lines:
+    """Cumulative log-loss on the observed labels, less that of the best concept in hindsight."""
+    engine = Engine(model, **options)
+    return _regret(engine, prompts, _predictions(engine, prompts))
+
+
+def _regret(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
+    points = prompts.origin.shots + 1
+    labels, best = prompts.ys[:, :points, None], exact_bayes(prompts).best_loss[:, :points]
+    lines = {name: (-own.gather(2, labels)[..., 0].cumsum(1) - best).T for name, own in found.items()}
+    bound = math.log(prompts.origin.task.pool)
+    above = float((lines["model"][-1] > bound).double().mean())
+    return Lines.of(
+        lines | {"bound": torch.full_like(best.T, bound)},
+        range(1, points + 1),
+        labels=["labels predicted", "cumulative regret in nats"],
+        heading="Regret against the best concept in hindsight",
+        explanation="Exact averaging stays under the bound, the log of the number of concepts, on every "
+        f"prompt: that is an identity. The model ends above it on {above:.0%} of them.",
+        base="model",
+        settings=engine.describe(prompts),
+    )
+
+
+@analysis
+def wrong_labels(
+    model: TransformerBridge,
+    prompts: RegressionPrompts,
+    shares: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
+    *,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Lines:
+    """Accuracy on the true concept's labels, when a share of the examples has the other label of its pair."""
+    engine, origin, columns = Engine(model, **options), prompts.origin, []
+    exact_bayes(prompts)
+    if not len(shares) or not all(0 <= share <= 1 for share in shares):
+        raise ValueError(f"shares must be numbers from 0 to 1, not {shares!r}.")
+    rank = torch.rand(len(prompts), origin.shots, generator=torch.Generator().manual_seed(seed)).argsort(1)
+    counts = sorted({round(share * origin.shots) for share in shares})
+    for count in counts:
+        examples = origin.examples.points(slice(origin.shots + 1))
+        ys = examples.noiseless.clone()
+        ys[:, :-1] ^= (rank < count).long()
+        flipped: Any = prompts.arrange(replace(origin, examples=replace(examples, ys=ys)).build())
+        exact, truth = exact_bayes(flipped), prompts.parameters["task"][:, None]
+        right = exact.predictive[:, -1].argmax(1) == ys[:, -1]
+        own = engine.sweep(flipped, [], ACCURACY)[0]
+        columns.append(torch.stack([own, right, exact.posterior[:, -1].gather(1, truth)[:, 0]]))
+    names = "model's accuracy", "exact accuracy", "exact posterior of the true concept"
+    return Lines.of(
+        dict(zip(names, torch.stack(columns, 1), strict=True)),
+        [count / max(1, origin.shots) for count in counts],
+        labels=["share of labels flipped", "probability"],
+        rates=list(names[:2]),
+        base=names[0],
+        heading=f"Wrong labels, with{'' if origin.task.mirrored else 'out'} flipped concepts in the prior",
+        explanation="Labels are flipped from their noiseless values. The true concept survives that only if "
+        "no other concept explains the flipped labels better.",
+        settings={"seed": seed} | engine.describe(prompts),
+    )
+
+
+@analysis
+def study_bayes(
+    model: TransformerBridge, prompts: RegressionPrompts, seed: int = 0, **options: Unpack[RunOptions]
+) -> Report:
+    """Regret, KL, probes for the posterior and wrong labels, on prompts of a ``concepts`` task."""
+    found = _predictions(engine := Engine(model, **options), prompts)
+    early = prompts.first(min(3, prompts.origin.shots))
+    results: dict[str, Result] = {
+        "regret": _regret(engine, prompts, found),
+        "kl": _kl(engine, prompts, found),
+        "posterior": probe_layers(model, early, "posterior", untrained=True, seed=seed, **options),
+    }
+    if prompts.origin.task.noise:  # without noise, no concept allows a wrong label
+        results["wrong_labels"] = wrong_labels(model, prompts, seed=seed, **options)
+    return Report(f"{model.cfg.model_name} against Bayesian model averaging", results, "regret")
+
+
+@analysis
+def pretraining_error(
+    folder: str | os.PathLike[str],
+    config: Any = "concepts",
+    *,
+    depths: Sequence[int] = (1, 2, 4),
+    steps: Sequence[int] = (100, 400, 1600),
+    n: int = 1024,
+    device: str = "cpu",
+    progress: bool = True,
+) -> Lines:
+    """Train a model for each depth and length of training, and give its mean KL from the exact predictor.
+
+    The runs are kept in ``folder``, and resumed. Each has its own full schedule.
+    """
+    config, lines = read_config(config), {}
+    if config.task.function != "concepts" or not depths or not steps:
+        raise ValueError("This takes a config with a 'concepts' task, and at least one depth and length.")
+    for depth in depths:
+        points = []
+        for count in sorted(steps):
+            own, out = config.changed(steps=count, model={"layers": depth}), Path(folder, f"{depth}-{count}")
+            model = load_model(train(own, out, resume=True, device=device, progress=progress), device=device)
+            found = bayes_kl(model, config.task.prompts(model, n, config.shots, config.seed))
+            points.append(found["model"].mean(0))
+        lines[f"depth {depth}"] = torch.stack(points)
+    return Lines.of(
+        lines | {_BLIND: found[_BLIND].mean(0).expand(len(steps), -1)},
+        [count * config.batch_size for count in sorted(steps)],
+        labels=["training prompts", "KL in nats"],
+        heading="Pretraining error against depth and data",
+        explanation="KL from the exact predictor, averaged over the number of examples. Each point is one "
+        "run that sees every prompt once, so more data is also more steps.",
+        log=True,
+        settings=found.settings,
+    )

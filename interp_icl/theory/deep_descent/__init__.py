@@ -1,0 +1,1 @@
+"""A transformer that trains a deep network in its context."""

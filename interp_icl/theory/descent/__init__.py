@@ -1,0 +1,1 @@
+"""In-context learning beside explicit gradient descent."""

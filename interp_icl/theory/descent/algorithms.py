@@ -1,0 +1,154 @@
+"""Which explicit algorithm does a small model resemble?"""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformer_lens import TransformerBridge
+
+from interp_icl.checks import whole_number
+from interp_icl.engine.calls import RunOptions, analysis
+from interp_icl.engine.gradients import query_sensitivities
+from interp_icl.engine.runner import Engine
+from interp_icl.learners.catalog import Learner, learner
+from interp_icl.methods.probes.layers import read_answers
+from interp_icl.methods.scoring.regression import problem, resolved, tuned, tuning_examples
+from interp_icl.models.anatomy import describe_model
+from interp_icl.models.loading import untrained_like
+from interp_icl.prompts.vectors import RegressionPrompts, numeric
+from interp_icl.results.grids import LayerFits
+from interp_icl.results.scores import Comparison
+
+_TUNING_PROMPTS = 4096  # with few, the best rate for many steps diverges on some other prompt
+_COVARIANCE_SAMPLE = 200, 500
+
+
+def _algorithms(
+    model: TransformerBridge,
+    prompts: RegressionPrompts,
+    given: Sequence[str | Learner] | None,
+    tuning: Any,
+    steps: list[int],
+) -> list[Learner]:
+    """Each tuned for its own error, on other tasks."""
+    shots, task, practice = (
+        prompts.origin.shots,
+        prompts.origin.task,
+        tuning_examples(prompts, tuning, _TUNING_PROMPTS),
+    )
+    if given is None:
+        plain = [learner("gradient-descent", steps=k) for k in steps]
+        usual: list[str | Learner] = [*plain, *(learner("gd++", steps=k) for k in steps if k > 1)]
+        if practice is not None:
+            xs = (task.sample(*_COVARIANCE_SAMPLE, stream="tuning") if task else practice).xs.flatten(0, 1)
+            length = describe_model(model).get("training", {}).get("shots", shots)
+            usual.append(learner("zfb", covariance=xs.T @ xs / len(xs), length=length))
+        given = [*usual, "ridge", "least-squares"]
+    whole_number("The number of learners", len(given), 1)
+    return [tuned(each, practice, shots) for each in resolved(given)]
+
+
+@analysis
+def compare_algorithms(
+    model: TransformerBridge,
+    prompts: RegressionPrompts,
+    learners: Sequence[str | Learner] | None = None,
+    *,
+    tuning: RegressionPrompts | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Comparison:
+    """Compare predictions, and their gradients with respect to the query, with those of linear learners.
+
+    Args:
+        learners: By default GD and GD++ with one step, one per layer and four per layer; the optimum of
+            Zhang, Frei and Bartlett; ridge; and least squares.
+        tuning: As for ``error_curves``.
+    """
+    engine, prompts = (
+        Engine(model, **options),
+        numeric(prompts, "A comparison with algorithms", one_query=True),
+    )
+    xs, ys, query, _ = problem(prompts.origin.examples, prompts.origin.shots)
+    depth, axes = len(model.blocks), torch.eye(xs.shape[2]).expand(len(xs), -1, -1)
+    algorithms = _algorithms(model, prompts, learners, tuning, sorted({1, depth, 4 * depth}))
+    others = {}
+    for each in algorithms:
+        found = each.predict(xs, ys, torch.cat([query, axes], 1))[0]
+        others[each.name] = found[:, 0], found[:, 1:]
+        if not torch.allclose(found[:, 0], (found[:, 1:] * query[:, 0]).sum(1), rtol=1e-4, atol=1e-6):
+            raise ValueError(f"{each.name} is not linear in the query, so it has no weight vector.")
+    own, blank = (
+        query_sensitivities(runner, prompts)
+        for runner in (engine, Engine(untrained_like(model, seed), **options))
+    )
+    pairs = {name: (own, other) for name, other in others.items()}
+    pairs[f"untrained model, {algorithms[0].name}"] = blank, others[algorithms[0].name]
+    columns = [
+        torch.stack([(a - b).abs(), F.cosine_similarity(slope, other), (slope - other).norm(dim=1)])
+        for (a, slope), (b, other) in pairs.values()
+    ]
+    return Comparison(
+        values=torch.stack(columns, 1),
+        measures=["prediction distance", "sensitivity cosine", "sensitivity distance"],
+        conditions=list(pairs),
+        base=algorithms[0].name,
+        queries=prompts.queries,
+        heading="The model against explicit algorithms",
+        explanation="A sensitivity is the prediction's gradient with respect to the query. Each algorithm is "
+        "tuned for its own error on other tasks. All good learners resemble each other, so look for the "
+        "nearest.",
+        settings={"chosen": {each.name: each.settings[0] for each in algorithms}} | engine.describe(prompts),
+    )
+
+
+@analysis
+def match_layers(
+    model: TransformerBridge,
+    prompts: RegressionPrompts,
+    learners: Sequence[str | Learner] | None = None,
+    *,
+    tuning: RegressionPrompts | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> LayerFits:
+    """Read a prediction from each layer with a probe, and measure its distance from each algorithm's.
+
+    By default the algorithms are those of ``compare_algorithms``, with 1, 2, 3, 4, 8 and 16 steps.
+    """
+    engine, prompts = Engine(model, **options), numeric(prompts, "Matching layers", one_query=True)
+    algorithms = _algorithms(model, prompts, learners, tuning, [1, 2, 3, 4, 8, 16])
+    xs, ys, query, target = problem(prompts.origin.examples, prompts.origin.shots)
+    theirs = torch.cat([each.predict(xs, ys, query)[..., 0] for each in algorithms])
+
+    def distances(runner: Engine) -> tuple[Tensor, Tensor]:
+        """On the prompts that the probes hold out, and which those are."""
+        probes, guesses = read_answers(runner, prompts, seed)
+        read = guesses[1:, None, :, 0]
+        # A probe undoes any shrinkage, and so would pass for a later step unless the algorithms get that too.
+        fitted, truth = theirs[:, probes.groups < 0], target[probes.groups < 0].double()
+        scale = (fitted @ truth / fitted.square().sum(1, keepdim=True)).nan_to_num()
+        return (read - scale * theirs).square()[None, ..., probes.groups >= 0], probes.groups >= 0
+
+    values, held = distances(engine)
+    control, _ = distances(Engine(untrained_like(model, seed), **options))
+    half = values.shape[-1] // 2
+    about = engine.describe(prompts)
+    return LayerFits(
+        values=values[..., half:],
+        control=control[..., half:],
+        queries=prompts.queries[held][half:],
+        best=values[0, ..., :half].mean(-1).argmin(1),
+        control_name="the same for an untrained model",
+        measures=["squared distance"],
+        rows=[str(layer) for layer in range(values.shape[1])],
+        columns=[each.name for each in algorithms],
+        names=["layer", "algorithm"],
+        heading="Which algorithm fits each layer?",
+        explanation="Probes for the answer, and a scale for each algorithm, are fitted on some prompts, the "
+        "nearest algorithm is picked on others, and distances are measured on a third set. Nearest does not "
+        "mean that the model runs it.",
+        settings=about | {"over": f"{values.shape[-1] - half} held-out prompts", "seed": seed},
+    )

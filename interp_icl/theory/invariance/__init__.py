@@ -1,0 +1,1 @@
+"""Learning that does not depend on the order of the demonstrations."""

@@ -1,0 +1,1 @@
+"""What several heads do in sparse regression."""
