@@ -54,6 +54,7 @@ from .prompts.tokens import repeated_prompts as repeated_prompts
 from .prompts.tokens import token_prompts as token_prompts
 from .prompts.vectors import RegressionPrompts as RegressionPrompts
 from .prompts.vectors import regression_prompts as regression_prompts
+from .results.activations import Activations as Activations
 from .results.attention import Attention as Attention
 from .results.base import Result as Result
 from .results.circuits import Circuit as Circuit
@@ -75,6 +76,9 @@ from .results.scores import Controls as Controls
 from .results.scores import Scores as Scores
 from .results.statistics import interval as interval
 from .results.support import Support as Support
+from .results.sweeps import Sweep as Sweep
+from .results.values import Values as Values
+from .results.values import join as join
 from .stored import load_result as load_result
 from .tasks.regression import RegressionTask as RegressionTask
 from .tasks.text import TextTask as TextTask

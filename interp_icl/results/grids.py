@@ -24,8 +24,8 @@ class Grid(Result):
 
     axes: ClassVar = dict.fromkeys(("values", "control"), ("measure", "row", "column", "prompt"))
     values: Tensor
-    control: Tensor
-    control_name: str
+    control: Tensor | None = None
+    control_name: str | None = None
     measures: list[str]
     rows: list[str]
     columns: list[str]
@@ -54,10 +54,12 @@ class Grid(Result):
         return self.heading
 
     def notes(self) -> list[str]:
+        control = f"The control is {self.control_name}, and 'excess' is the mean minus the control."
+        if self.control is None:
+            control = "There is no control, so nothing here shows what is specific to the task."
         return [
             self.explanation,
-            f"The control is {self.control_name}, and 'excess' is the mean minus the control. "
-            "The table lists the largest cells, and picking extremes overstates them.",
+            f"{control} The table lists the largest cells, and picking extremes overstates them.",
             *super().notes(),
         ]
 
@@ -66,9 +68,12 @@ class Grid(Result):
         cells = pd.MultiIndex.from_product(
             [self.measures, self.rows, self.columns], names=["measure", *self.names]
         )
-        values, control = self.values.flatten(0, 2), self.control.flatten(0, 2)
-        columns = self.summary.change(values, "mean") | {"control": control.double().mean(-1)}
-        columns |= self.summary.change(values - control, "excess", "excess_")
+        values = self.values.flatten(0, 2)
+        columns = self.summary.change(values, "mean")
+        if self.control is not None:
+            control = self.control.flatten(0, 2)
+            columns["control"] = control.double().mean(-1)
+            columns |= self.summary.change(values - control, "excess", "excess_")
         frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, cells)
         return frame.dropna(subset="mean").reset_index()
 
@@ -90,7 +95,7 @@ class Grid(Result):
 
     def plot(self) -> figures.Picture:
         panels = dict(zip(self.measures, self.mean, strict=True))
-        if len(panels) == 1:
+        if len(panels) == 1 and self.control is not None:
             panels["control"] = self.control[0].mean(-1)
         cells = torch.stack(list(panels.values())).numpy()
         return maps.heatmaps(cells, list(panels), self.rows, self.columns, self.names)

@@ -19,8 +19,10 @@ WRONG, COMMONEST = "wrong label", "commonest answer"
 class Scores(Result):
     """The metric on each prompt."""
 
-    axes: ClassVar = {"values": ("prompt",)}
+    axes: ClassVar = {"values": ("prompt",), "tasks": ("prompt",)}
     values: Tensor
+    tasks: Tensor | None = None
+    task_names: list[str] = field(default_factory=list)
 
     @property
     def mean(self) -> float:
@@ -130,9 +132,9 @@ class Controls(Comparison):
         return high < 0 if self.settings["lower_is_better"] else low > 0
 
     def _doubt(self) -> str | None:
-        unbeaten = [control for control in self.conditions[1:] if not self._beats(control)]
         if ZERO_SHOT not in self.conditions:
             return "These prompts have no demonstrations to learn from."
+        unbeaten = [control for control in self.conditions[1:] if not self._beats(control)]
         if COMMONEST in unbeaten:
             return "No sign of learning: the model does not clearly beat always giving the commonest answer."
         if ZERO_SHOT in unbeaten:
