@@ -8,14 +8,13 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from interp_icl.checks import check_limit, whole_number
 from interp_icl.prompts.layouts import recognised
 from interp_icl.prompts.schemes import MAX_TOKENS, named_scheme
 from interp_icl.prompts.vectors import Reader
-from interp_icl.settings import settings_class
+from interp_icl.settings import Float, NonNegativeInt, PositiveInt, settings_class
 
 Hook = Callable[[Tensor], Tensor]
 MAX_LAYERS, MAX_WEIGHTS = 1000, 2_000_000_000
@@ -55,7 +54,7 @@ class ModelConfig:
     classes: NonNegativeInt = 0
     summed: bool = False
     variant: Literal["plain", "regularised", "diagonal", "augmented", "negative"] = "plain"
-    strength: float = 0.1
+    strength: Float = 0.1
 
     def __post_init__(self) -> None:
         whole_number("layers", self.layers, 1, MAX_LAYERS)

@@ -9,12 +9,21 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from interp_icl.checks import check_limit, one_of, whole_number
 from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.prompts.vectors import Examples, RegressionPrompts, prompts_for, reader_of
-from interp_icl.settings import from_dict, settings_class
+from interp_icl.settings import (
+    Float,
+    Int,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    from_dict,
+    settings_class,
+)
 from interp_icl.tasks.functions import FAMILIES, Parameters
 
 STREAMS = ("evaluation", "training", "validation", "tuning", "fixed")
@@ -64,11 +73,11 @@ class RegressionTask:
     sparsity: PositiveInt = 3
     layers: PositiveInt = 2
     hidden: PositiveInt = 100
-    depth: Annotated[int, Field(ge=1, le=12)] = 4
-    condition: Annotated[float, Field(ge=1)] = 10.0
-    correlation: Annotated[float, Field(gt=-1, lt=1)] = 0.5
+    depth: Annotated[Int, Field(ge=1, le=12)] = 4
+    condition: Annotated[Float, Field(ge=1)] = 10.0
+    correlation: Annotated[Float, Field(gt=-1, lt=1)] = 0.5
     scale: PositiveFloat = 1.0
-    mean: float = 0.0
+    mean: Float = 0.0
     subspace: NonNegativeInt = 0
     label_pairs: PositiveInt = 1
     mirrored: bool = False

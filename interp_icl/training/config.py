@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import json
 import tomllib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from interp_icl.checks import MAX_SEED, check_limit, one_of, whole_number
 from interp_icl.models.small import ModelConfig
 from interp_icl.prompts.core import MAX_PROMPTS
-from interp_icl.settings import from_dict, settings_class
+from interp_icl.settings import (
+    Float,
+    Int,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    from_dict,
+    settings_class,
+)
 from interp_icl.tasks.regression import RegressionTask
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_STATES = 2_000_000_000
-BatchSize = Annotated[int, Field(ge=1, le=MAX_PROMPTS)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+BatchSize = Annotated[Int, Field(ge=1, le=MAX_PROMPTS)]
+Fraction = Annotated[Float, Field(ge=0, le=1)]
 
 
 @settings_class
@@ -40,8 +49,8 @@ class OptimizerConfig:
     decay: Fraction = 0.5
     clip: NonNegativeFloat = 1.0
     weight_decay: NonNegativeFloat = 0.0
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
-    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.99
+    momentum: Annotated[Float, Field(ge=0, lt=1)] = 0.95
+    beta2: Annotated[Float, Field(ge=0, lt=1)] = 0.99
 
 
 @settings_class
@@ -56,7 +65,7 @@ class Curriculum:
     shots: NonNegativeInt = 0
 
 
-@dataclass(frozen=True)
+@settings_class
 class Schedule:
     """What every run has. A section such as ``optimizer`` may be given as a dict.
 
@@ -71,7 +80,7 @@ class Schedule:
     steps: PositiveInt = 2000
     batch_size: BatchSize = 64
     shots: PositiveInt = 10
-    seed: Annotated[int, Field(ge=0, le=MAX_SEED)] = 0
+    seed: Annotated[Int, Field(ge=0, le=MAX_SEED)] = 0
     log_every: PositiveInt = 100
     checkpoint_every: NonNegativeInt = 0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -80,9 +89,9 @@ class Schedule:
         """A copy with other values. A dict changes only the named keys of its section."""
         merged = dict(vars(self))
         for key, value in changes.items():
-            section = getattr(merged.get(key), "__dataclass_fields__", None)
-            if section and isinstance(value, dict):
-                value = {name: getattr(merged[key], name) for name in section} | value
+            section = merged.get(key)
+            if is_dataclass(section) and isinstance(value, dict):
+                value = {setting.name: getattr(section, setting.name) for setting in fields(section)} | value
             merged[key] = value
         return from_dict(type(self), merged, "the config")
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from interp_icl.engine.fast.selfcheck import require_masks
@@ -18,7 +18,7 @@ from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import named_scheme
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, text_prompts
-from interp_icl.settings import settings_class
+from interp_icl.settings import Int, PositiveInt, settings_class
 from interp_icl.tasks.splits import pair_groups
 from interp_icl.tasks.text import TextTask, draw_items
 from interp_icl.training.config import BatchSize, OptimizerConfig, Schedule
@@ -30,10 +30,13 @@ _VALIDATION_SHARE = 10  # one pair in this many
 def _pairs_by_name(tasks: Any) -> Any:
     if not isinstance(tasks, list | tuple):
         return tasks
-    found = [own if isinstance(own, TextTask) else TextTask.named(str(own)) for own in tasks]
-    if len({own.name for own in found}) < len(found):
-        raise ValueError("two tasks have the same name")
-    return {own.name: own.pairs for own in found}
+    pairs = {}
+    for given in tasks:
+        task = given if isinstance(given, TextTask) else TextTask.named(str(given))
+        if task.name in pairs:
+            raise ValueError(f"In tasks, two tasks have the same name, {task.name!r}.")
+        pairs[task.name] = task.pairs
+    return pairs
 
 
 @settings_class
@@ -51,7 +54,7 @@ class FineTuneConfig(Schedule):
         default_factory=dict
     )
     scheme: str = "causal"
-    lora: Annotated[int, Field(ge=0, le=4096)] = 0
+    lora: Annotated[Int, Field(ge=0, le=4096)] = 0
     template: str = DEFAULT_TEMPLATE
     revision: str | None = None
     optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig("adamw", 1e-4, warmup=10))
