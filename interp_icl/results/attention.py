@@ -7,7 +7,8 @@ import pandas as pd
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.views import figures
+from interp_icl.views import maps
+from interp_icl.views.canvas import Canvas
 from interp_icl.views.pages import AttentionView, Section
 
 
@@ -38,8 +39,8 @@ class Attention(Result):
         ]
         return pd.DataFrame(rows)
 
-    def plot(self) -> figures.Picture:
-        return figures.patterns(self.patterns.numpy(), self.heads)
+    def draw(self, canvas: Canvas) -> None:
+        maps.patterns(canvas, self.patterns.numpy(), self.heads)
 
     def section(self) -> Section:
         view = AttentionView(self.patterns.numpy(), self.tokens, self.heads)

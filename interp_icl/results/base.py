@@ -3,38 +3,51 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 
 import pandas as pd
 import torch
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from interp_icl import cluster
 from interp_icl.checks import one_of
-from interp_icl.results import folders, storage
+from interp_icl.results import folders, kinds, storage
 from interp_icl.results.columns import Summary
 from interp_icl.results.statistics import CONFIDENCE
-from interp_icl.views.figures import Picture
+from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas, Picture
 from interp_icl.views.pages import Section, fragment
 from interp_icl.views.tables import as_text, write_csv
+
+GivenAxes = TypeVar("GivenAxes", bound=Axes | Iterable[Axes])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result(ABC):
     """Detached CPU tensors with named axes, and the settings that made them.
 
+    A result of your own is a subclass with ``@dataclass(frozen=True)``, its fields and ``to_frame``.
+
     Attributes:
         queries: Equal for prompts that ask the same query [prompt]. Intervals count those as one.
     """
 
     axes: ClassVar[dict[str, tuple[str, ...]]] = {}
-    settings: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
     queries: Tensor | None = None
 
     def __init_subclass__(cls) -> None:
         cls.axes = cls.axes | {"queries": ("prompt",)}
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or @dataclass would write its own
+        kinds.register(cls)
+
+    def _name_axes(self, **axes: tuple[str, ...]) -> None:
+        """For tensors whose axes are not the same in every result of a class."""
+        vars(self)["axes"] = self.axes | axes
 
     @property
     def summary(self) -> Summary:
@@ -45,36 +58,64 @@ class Result(ABC):
     def to_frame(self) -> pd.DataFrame:
         """A table of means and intervals."""
 
-    @abstractmethod
-    def plot(self) -> Picture:
-        """A matplotlib figure. It is not registered with pyplot."""
-
-    @abstractmethod
-    def title(self) -> str:
-        """What this is, in a line."""
-
-    def notes(self) -> list[str]:
-        """What a reader needs to know to read the numbers rightly."""
-        prompts = self.settings.get("prompts", {})
-        over = self.settings.get("over") or f"{prompts['n']} prompts"
-        if self.queries is not None and (distinct := len(self.queries.unique())) < len(self.queries):
-            over = f"the {distinct} distinct queries of {over}"
-        note = f"Intervals are {CONFIDENCE:.0%}, over {over}"
-        if prompts.get("shared"):
-            note += (
-                " that share their demonstrations. They are conditional on that one set of demonstrations,"
-                " and do not show how much another set would change the result"
-            )
-        return [f"{note}.", *self.optimizer_notes()]
-
-    def optimizer_notes(self) -> list[str]:
-        """For a model trained here, the optimiser, since it may change the mechanism that is learnt."""
-        run = self.settings["model"].get("training")
-        return [f"The model was trained with {run['optimizer']['name']}."] if run else []
-
     def shown(self) -> pd.DataFrame:
         """The part of the table that is printed."""
         return self.to_frame()
+
+    def title(self) -> str:
+        """What this is, in a line."""
+        return type(self).__name__
+
+    def notes(self) -> list[str]:
+        """What a reader needs to know to read the numbers rightly."""
+        over = self.settings.get("over")
+        if not over and "n" in self._described("prompts"):
+            over = f"{self.settings['prompts']['n']} prompts"
+        return [interval_note(over, self.queries), *self.caveats()] if over else self.caveats()
+
+    def caveats(self) -> list[str]:
+        """What the numbers are conditional on."""
+        shared = (
+            "The prompts share their demonstrations. Intervals are conditional on that one set of "
+            "demonstrations, and do not show how much another set would change the result."
+        )
+        return [shared] * bool(self._described("prompts").get("shared")) + self.optimizer_notes()
+
+    def optimizer_notes(self) -> list[str]:
+        """For a model trained here, the optimiser, since it may change the mechanism that is learnt."""
+        run = self._described("model").get("training")
+        return [f"The model was trained with {run['optimizer']['name']}."] if run else []
+
+    def _described(self, subject: str) -> dict[str, Any]:
+        """What the settings say of the model or the prompts. A user's own may just name them."""
+        description = self.settings.get(subject)
+        return description if isinstance(description, dict) else {}
+
+    def _held_out_notes(self) -> list[str]:
+        return ["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []
+
+    @overload
+    def plot(self, ax: None = None) -> Picture: ...
+
+    @overload
+    def plot(self, ax: GivenAxes) -> GivenAxes: ...
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw on a new figure, which is not registered with pyplot, or on ``ax``. Returns the one used.
+
+        A picture with several panels takes one ``Axes`` for each, or divides a single one among them.
+        """
+        canvas = Canvas(ax)
+        self.draw(canvas)
+        return canvas.picture if ax is None else ax
+
+    def draw(self, canvas: Canvas) -> None:
+        """Draw on ``canvas.axes()``. By default this shows the printed table."""
+        figures.table(canvas, self.shown())
+
+    def section(self) -> Section:
+        """This result as part of a page."""
+        return Section(self.title(), self.notes(), self.plot(), self.shown())
 
     def series(self) -> dict[str, Tensor]:
         """Named values [prompt], whose means can be followed over training."""
@@ -84,26 +125,35 @@ class Result(ABC):
         """Those of the ``series`` that are rates."""
         return []
 
+    def random_draws(self) -> dict[str, Tensor]:
+        """For each of the ``series`` that is a mean over random draws, those draws [draw, prompt]."""
+        return {}
+
     def difference(self, first: str, second: str) -> tuple[float, float, float]:
         """One of the ``series`` minus another on the same prompts, as (mean, low, high)."""
         series = self.series()
         for name in (first, second):
             one_of("quantity", name, series)
-        summary = Summary(self.queries, {first, second} <= set(self.rate_series()))
         draws = self.random_draws()
-        base, other = (first, second) if second in draws else (second, first)
-        pair = torch.stack([series[base], series[other]])
-        columns = summary.differences(pair, 0, {1: draws[other]} if other in draws else None)
-        mean, low, high = (float(column[1]) for column in columns.values())
-        return (mean, low, high) if other == first else (-mean, -high, -low)
+        if second in draws and first not in draws:
+            mean, low, high = self.difference(second, first)
+            return -mean, -high, -low
+        pair = torch.stack([series[second], series[first]])
+        known = ~pair.isnan().any(0)
+        if not known.any():
+            return torch.nan, torch.nan, torch.nan
+        queries = None if self.queries is None else self.queries[known]
+        summary = Summary(queries, is_rate={first, second} <= set(self.rate_series()))
+        first_draws = {1: draws[first][:, known]} if first in draws else None
+        mean, low, high = (
+            float(column[1]) for column in summary.differences(pair[:, known], 0, first_draws).values()
+        )
+        return mean, low, high
 
-    def random_draws(self) -> dict[str, Tensor]:
-        """For each of the ``series`` that is a mean over random draws, those draws [draw, prompt]."""
-        return {}
-
-    def section(self) -> Section:
-        """This result as part of a page."""
-        return Section(self.title(), self.notes(), self.plot(), self.shown())
+    def _beats(self, first: str, second: str) -> bool:
+        """Whether one of the ``series`` is clearly better than another."""
+        _, low, high = self.difference(first, second)
+        return high < 0 if self.settings.get("lower_is_better") else low > 0
 
     @property
     def written_here(self) -> bool:
@@ -123,15 +173,19 @@ class Result(ABC):
 
     def write(self, folder: Path) -> None:
         """Write the files, with no check of what the folder holds."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
-        rest = {name: value for name, value in own.items() if name not in tensors}
-        storage.write_result(
-            folder, tensors, {"kind": type(self).__name__, "axes": self.axes, "fields": rest}
-        )
+        tensors, plain_fields = kinds.packed(self)
+        description = {"kind": kinds.name_of(type(self)), "axes": self.axes, "fields": plain_fields}
+        storage.write_result(folder, tensors, description)
 
     def __repr__(self) -> str:
         return "\n".join([self.title(), as_text(self.shown()), *self.notes()])
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])
+
+
+def interval_note(over: str, queries: Tensor | None) -> str:
+    """Says what the intervals are over, such as ``64 prompts``."""
+    if queries is not None and len(queries.unique()) < len(queries):
+        over = f"the {len(queries.unique())} distinct queries of {over}"
+    return f"Intervals are {CONFIDENCE:.0%}, over {over}."

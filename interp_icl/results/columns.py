@@ -25,9 +25,8 @@ class Summary:
 
     def level(self, values: Tensor, name: str, prefix: str = "") -> Columns:
         """The means under ``name``, and ``low`` and ``high`` after ``prefix``."""
-        return _named(
-            values, bounds(values, self.queries, "rate" if self.is_rate else "number"), name, prefix
-        )
+        scale: Scale = "rate" if self.is_rate else "number"
+        return _named(values, bounds(values, self.queries, scale), name, prefix)
 
     def change(self, values: Tensor, name: str, prefix: str = "") -> Columns:
         """The same for differences in the quantity."""
@@ -43,13 +42,20 @@ class Summary:
         gaps[base] = torch.nan
         low, high = bounds(gaps, self.queries, self.change_scale)
         for row, random in (draws or {}).items():
-            lead = excess_bounds(values[base], random, self.queries, self.change_scale)
-            low[row], high[row] = -lead[1], -lead[0]
+            least_lead, most_lead = excess_bounds(values[base], random, self.queries, self.change_scale)
+            low[row] = -most_lead
+            high[row] = -least_lead
         return _named(gaps, (low, high), "difference", "difference_")
 
 
 def _named(values: Tensor, ends: tuple[Tensor, Tensor], name: str, prefix: str) -> Columns:
-    return {name: values.double().mean(-1), f"{prefix}low": ends[0], f"{prefix}high": ends[1]}
+    low, high = ends
+    return {name: values.double().mean(-1), f"{prefix}low": low, f"{prefix}high": high}
+
+
+def evenly_spaced(frame: pd.DataFrame, count: int = 6) -> pd.DataFrame:
+    """A few rows, with the first and the last among them."""
+    return frame.iloc[torch.linspace(0, len(frame) - 1, count).round().long().unique().tolist()]
 
 
 def frame_of(columns: Columns) -> pd.DataFrame:

@@ -5,18 +5,22 @@ from typing import Any, ClassVar
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
+from interp_icl.results import arrays, combining
 from interp_icl.results.base import Result
-from interp_icl.results.columns import difference_note
+from interp_icl.results.columns import difference_note, evenly_spaced
 from interp_icl.results.statistics import interval
+from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas
 
 _FLOOR = 1e-5  # an exact learner's error is rounding, and would take up most of a logarithmic axis
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ErrorCurves(Result):
+class ErrorCurves(PerPrompt):
     """The error of the model, which is learner 0, and of classical learners on the same prompts.
 
     Attributes:
@@ -51,42 +55,47 @@ class ErrorCurves(Result):
             )
         return [*notes, difference_note(self.learners[0]), *super().notes()]
 
+    def to_xarray(self) -> xr.DataArray:
+        labels = {"learner": self.learners, "shots": self.shots}
+        quantity = f"squared error / {self.settings['error_scale']:g}"
+        return self._labelled(self.values, labels, quantity=quantity, is_rate=False)
+
     def to_frame(self) -> pd.DataFrame:
-        rows = pd.MultiIndex.from_product([self.learners, self.shots.tolist()], names=["learner", "shots"])
-        columns = self.summary.level(self.values, "error") | self.summary.differences(self.values, 0)
-        frame = pd.DataFrame({name: column.flatten().numpy() for name, column in columns.items()}, rows)
+        errors = self.to_xarray()
+        gaps = combining.minus_base(errors, "learner", self.learners[0])
+        frame = arrays.table(errors).rename(columns={"mean": "error"})
+        return frame.join(arrays.interval_columns(gaps, "difference")).assign(setting=self._settings_column())
+
+    def _settings_column(self) -> pd.Series:
+        unset = [None] * len(self.shots)
         settings = [
             ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
             for name in self.learners
-            for value in self.chosen.get(name, [None] * len(self.shots))
+            for value in self.chosen.get(name, unset)
         ]
-        return frame.assign(
-            setting=pd.Series(settings, rows, dtype=object).infer_objects().fillna(torch.nan)
-        ).reset_index()
+        return pd.Series(settings, dtype=object).infer_objects().fillna(torch.nan)
+
+    @property
+    def _training_length(self) -> int | None:
+        shots: int | None = self.settings["model"].get("training", {}).get("shots")
+        return shots
 
     def shown(self) -> pd.DataFrame:
         """The rows for the most examples, for half as many, and for the training length."""
-        frame, trained = self.to_frame(), self.settings["model"].get("training", {}).get("shots")
-        wanted = [int(self.shots[-1]), int(self.shots[len(self.shots) // 2]), trained]
+        frame = self.to_frame()
+        wanted = [int(self.shots[-1]), int(self.shots[len(self.shots) // 2]), self._training_length]
         return frame[frame["shots"].isin(wanted)].sort_values("shots", kind="stable")
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame()
-        lines = {
-            name: part[["error", "low", "high"]].to_numpy()
-            for name, part in frame.groupby("learner", sort=False)
-        }
-        own, lowest = lines[self.learners[0]][:, 0], max(float(frame["error"].min()), _FLOOR)
-        top = min(float(frame["error"].max()), 20 * max(own.max(), 1e-3))
-        trained = self.settings["model"].get("training", {}).get("shots", float("inf"))
-        return figures.curves(
-            self.shots.numpy(),
-            lines,
-            "examples",
-            "error",
-            log_range=(max(lowest, own.min() / 100) / 1.5, max(top, lowest) * 1.5),
-            mark=(trained, "training length") if trained < self.shots[-1] else None,
-        )
+        lines = figures.lines_of(frame, "learner", "error")
+        model_errors = lines[self.learners[0]][:, 0]
+        lowest = max(float(frame["error"].min()), _FLOOR)
+        highest = min(float(frame["error"].max()), 20 * max(model_errors.max(), 1e-3))
+        limits = max(lowest, model_errors.min() / 100) / 1.5, max(highest, lowest) * 1.5
+        trained = self._training_length
+        mark = (trained, "training length") if trained is not None and trained < self.shots[-1] else None
+        figures.curves(canvas, self.shots.numpy(), lines, "examples", "error", log_range=limits, mark=mark)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -116,11 +125,11 @@ class TrainingCurve(Result):
         return pd.DataFrame({name: getattr(self, name).numpy() for name in self.columns})
 
     def shown(self) -> pd.DataFrame:
-        return self.to_frame().iloc[torch.linspace(0, len(self.step) - 1, 6).round().long().unique().tolist()]
+        return evenly_spaced(self.to_frame())
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         line = torch.stack([self.error, self.low, self.high], 1).numpy()
         limits = max(float(self.error.min()), _FLOOR) / 2, 3 * float(self.error[0])
-        return figures.curves(
-            self.step.numpy(), {"validation error": line}, "step", "error", log_range=limits
+        figures.curves(
+            canvas, self.step.numpy(), {"validation error": line}, "step", "error", log_range=limits
         )

@@ -13,14 +13,16 @@ from interp_icl.results.storage import DESCRIPTION, FORMAT, VALUES, as_json, des
 
 PROGRESS = ".progress"
 """The folder inside ``--out`` that holds unfinished sweeps."""
-LISTING, PAGE = "parts.json", "report.html"
+LISTING = "parts.json"
+PAGE = "report.html"
 RESULT_FILES = (DESCRIPTION, VALUES)
 _WRITING = ".writing-"
 
 
 def report_files(main: str, others: Iterable[str]) -> list[str]:
     """The files of a report with these parts. A name that cannot be a file's own is refused."""
-    files, at_top = [*RESULT_FILES, PAGE, LISTING], {*RESULT_FILES, PAGE, LISTING}
+    files = [*RESULT_FILES, PAGE, LISTING]
+    at_top = set(files)
     for name in dict.fromkeys([main, *others]):
         if not isinstance(name, str) or not name or name[0] == "." or "\\" in name or Path(name).name != name:
             raise ValueError(f"The part {name!r} needs a plain file name: no slash, and no dot at its start.")
@@ -59,7 +61,8 @@ def earlier_files(folder: Path) -> set[str]:
 
 def foreign_files(folder: Path, files: Iterable[str]) -> list[str]:
     """What stands in the way of these files, and belongs to no earlier result or report of the folder."""
-    earlier, found = earlier_files(folder), []
+    earlier = earlier_files(folder)
+    found = []
     for name in files:
         path = folder / name
         if path.parent != folder and (path.parent.is_symlink() or path.parent.is_file()):
@@ -119,7 +122,8 @@ def staged(folder: Path, files: Collection[str], overwrite: bool) -> Iterator[Pa
     check_free(folder, files, overwrite)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_WRITING, dir=folder) as name:
-        scratch, earlier = Path(name), earlier_files(folder)
+        scratch = Path(name)
+        earlier = earlier_files(folder)
         try:
             yield scratch
             _write_listing(scratch / LISTING, files)

@@ -1,24 +1,30 @@
 """Values for each cell of a table, such as layer by head or layer by position, beside a control."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.results.base import Result
-from interp_icl.views import figures, maps
+from interp_icl.results import arrays
+from interp_icl.results.labels import numbered
+from interp_icl.results.values import PerPrompt
+from interp_icl.views import maps
+from interp_icl.views.canvas import Canvas
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Grid(Result):
+class Grid(PerPrompt):
     """One or more measures of each cell. Cells that do not exist are NaN.
 
     Attributes:
-        control: The same under the control, which ``control_name`` describes.
+        control: The same under the control, which ``control_name`` describes. None if there is no control.
         names: What the rows and the columns are.
     """
 
@@ -36,46 +42,75 @@ class Grid(Result):
     @property
     def mean(self) -> Tensor:
         """[measure, row, column]"""
-        return self.values.mean(-1)
+        return self.values.nanmean(-1)
 
     def top(self, k: int = 10, measure: str | None = None) -> list[tuple[int, int]]:
         """The (row, column) of the ``k`` cells that are largest in size, by default in the first measure.
 
         In a grid of layers by heads they are (layer, head), so a column for the MLP takes no part.
         """
-        one_of("measure", measure or self.measures[0], self.measures)
-        size = self.mean[self.measures.index(measure) if measure else 0].abs()
+        measure = measure or self.measures[0]
+        one_of("measure", measure, self.measures)
+        sizes = self.mean[self.measures.index(measure)].abs()
         if self.names[1] == "head":
-            size[:, [not column.isdecimal() for column in self.columns]] = torch.nan
-        order = size[~size.isnan()].argsort(descending=True, stable=True)[: whole_number("k", k, 0)]
-        return [(row, column) for row, column in (~size.isnan()).nonzero()[order].tolist()]
+            sizes[:, [not column.isdecimal() for column in self.columns]] = torch.nan
+        exists = ~sizes.isnan()
+        order = sizes[exists].argsort(descending=True, stable=True)[: whole_number("k", k, 0)]
+        return [(row, column) for row, column in exists.nonzero()[order].tolist()]
+
+    def to_xarray(self) -> xr.DataArray:
+        return self._in_cells(self.values)
+
+    def _in_cells(self, values: Tensor) -> xr.DataArray:
+        row_axis, column_axis = self.names
+        labels = {
+            "measure": self.measures,
+            row_axis: numbered(self.rows),
+            column_axis: numbered(self.columns),
+        }
+        quantities, subtractions = zip(*map(self._quantity_of, self.measures), strict=True)
+        return self._labelled(
+            values,
+            labels,
+            quantity=("measure", list(quantities)),
+            subtractions=("measure", list(subtractions)),
+        )
+
+    def _heatmap(self) -> Sequence[str]:
+        return self.names
+
+    def _remarks(self) -> list[str]:
+        return [self.explanation, *super()._remarks()]
+
+    def series(self) -> dict[str, Tensor]:
+        row_axis, column_axis = self.names
+        cells = itertools.product(self.measures, self.rows, self.columns)
+        names = [f"{measure}, {row_axis} {row}, {column_axis} {column}" for measure, row, column in cells]
+        return dict(zip(names, self.values.flatten(0, 2), strict=True))
 
     def title(self) -> str:
         return self.heading
 
     def notes(self) -> list[str]:
-        control = f"The control is {self.control_name}, and 'excess' is the mean minus the control."
+        return [self.explanation, f"{self._control_note()} {self._table_note()}", *super().notes()]
+
+    def _control_note(self) -> str:
         if self.control is None:
-            control = "There is no control, so nothing here shows what is specific to the task."
-        return [
-            self.explanation,
-            f"{control} The table lists the largest cells, and picking extremes overstates them.",
-            *super().notes(),
-        ]
+            return "There is no control, so nothing here shows how much of this is specific to the task."
+        return f"The control is {self.control_name}, and 'excess' is the mean minus the control."
+
+    def _table_note(self) -> str:
+        return "The table lists the largest cells, and picking extremes overstates them."
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
-        cells = pd.MultiIndex.from_product(
-            [self.measures, self.rows, self.columns], names=["measure", *self.names]
-        )
-        values = self.values.flatten(0, 2)
-        columns = self.summary.change(values, "mean")
+        values = self.to_xarray()
+        frame = arrays.table(values).astype(dict.fromkeys(self.names, str))
         if self.control is not None:
-            control = self.control.flatten(0, 2)
-            columns["control"] = control.double().mean(-1)
-            columns |= self.summary.change(values - control, "excess", "excess_")
-        frame = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, cells)
-        return frame.dropna(subset="mean").reset_index()
+            frame["control"] = self.control.double().nanmean(-1).flatten().numpy()
+            excess = self._in_cells(self.values - self.control)
+            frame = frame.join(arrays.interval_columns(excess, "excess"))
+        return frame.dropna(subset="mean").reset_index(drop=True)
 
     def to_frame(self) -> pd.DataFrame:
         return self._frame.copy()
@@ -85,20 +120,12 @@ class Grid(Result):
         count = max(5, 10 // len(parts))
         return pd.concat([part.loc[part["mean"].abs().nlargest(count).index] for part in parts])
 
-    def series(self) -> dict[str, Tensor]:
-        return {
-            f"{measure}, {self.names[0]} {row}, {self.names[1]} {column}": self.values[m, r, c]
-            for m, measure in enumerate(self.measures)
-            for r, row in enumerate(self.rows)
-            for c, column in enumerate(self.columns)
-        }
-
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         panels = dict(zip(self.measures, self.mean, strict=True))
         if len(panels) == 1 and self.control is not None:
-            panels["control"] = self.control[0].mean(-1)
+            panels["control"] = self.control[0].nanmean(-1)
         cells = torch.stack(list(panels.values())).numpy()
-        return maps.heatmaps(cells, list(panels), self.rows, self.columns, self.names)
+        maps.heatmaps(canvas, cells, list(panels), self.rows, self.columns, self.names)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -108,14 +135,14 @@ class LayerFits(Grid):
     axes: ClassVar = Grid.axes | {"best": ("row",)}
     best: Tensor
 
-    def notes(self) -> list[str]:
-        control = f"The table has each layer's nearest algorithm. The control is {self.control_name}."
-        return [self.explanation, control, *Result.notes(self)]
+    def _table_note(self) -> str:
+        return "The table has each layer's nearest algorithm."
 
     def shown(self) -> pd.DataFrame:
-        return self._frame.iloc[(torch.arange(len(self.rows)) * len(self.columns) + self.best).tolist()]
+        row_starts = torch.arange(len(self.rows)) * len(self.columns)
+        return self._frame.iloc[(row_starts + self.best).tolist()]
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         nearness = (self.mean.amax() / self.mean.clamp(min=1e-12)).log10().numpy()
         title = "nearness: log10 of the largest squared distance over this one"
-        return maps.heatmaps(nearness, [title], self.rows, self.columns, self.names)
+        maps.heatmaps(canvas, nearness, [title], self.rows, self.columns, self.names)

@@ -6,28 +6,24 @@ from typing import Any, ClassVar
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
 from interp_icl.checks import whole_number
-from interp_icl.results.base import Result
+from interp_icl.results import significance
 from interp_icl.results.columns import frame_of
-from interp_icl.results.significance import (
-    FALSE_DISCOVERY_RATE,
-    queries_to_pass,
-    significance,
-    smallest_effect,
-)
 from interp_icl.results.statistics import excess_bounds, one_draw_reach
-from interp_icl.views import figures
+from interp_icl.results.values import PerPrompt
+from interp_icl.views import figures, maps
+from interp_icl.views.canvas import Canvas
 
 Head = tuple[int, int]
 OWN_REFERENCE = "their own reference"
 
 
 def _ablation(settings: dict[str, Any]) -> str:
-    return f"{settings['method']} ablation at {settings['positions']} positions".replace(
-        "last positions", "the last token"
-    )
+    where = f"{settings['positions']} positions".replace("last positions", "the last token")
+    return f"{settings['method']} ablation at {where}"
 
 
 def sign_notes(settings: dict[str, Any]) -> list[str]:
@@ -50,7 +46,7 @@ def _reference_name(reference: dict[str, Any]) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class HeadEffects(Result):
+class HeadEffects(PerPrompt):
     """The effect of ablating each head alone.
 
     Attributes:
@@ -81,7 +77,7 @@ class HeadEffects(Result):
     @property
     def smallest_effect(self) -> float:
         """The size that an effect must clearly pass to be ``significant``."""
-        return smallest_effect(self.settings, self.values)
+        return significance.smallest_effect(self.settings, self.values)
 
     def top(self, k: int = 10) -> list[Head]:
         """The ``k`` heads whose ablation hurts most."""
@@ -90,32 +86,32 @@ class HeadEffects(Result):
     def title(self) -> str:
         return f"{'Estimated effect' if self.estimate else 'Effect'} of each head: {_ablation(self.settings)}"
 
+    def _remarks(self) -> list[str]:
+        estimated = ["These are first-order estimates from gradients."] * self.estimate
+        return [*estimated, *sign_notes(self.settings), *super()._remarks()]
+
     def notes(self) -> list[str]:
-        tested, passed = len(self._frame), int(self._frame["significant"].sum())
-        notes = [
+        estimated = "These are first-order estimates from gradients. Only the 'exact' column is measured."
+        passed = self._frame["significant"]
+        queries = len(self.baseline if self.queries is None else self.queries.unique())
+        return [
+            *[estimated] * self.estimate,
             *sign_notes(self.settings),
-            f"{passed} of {tested} heads are significant: their effect is clearly larger in size than "
-            f"{self.smallest_effect:.2g}, under false-discovery control at {FALSE_DISCOVERY_RATE:.0%}. "
+            f"{significance.note(passed, 'heads', self.smallest_effect)} "
             "The table starts with the most harmful, and picking extremes overstates them.",
             *super().notes(),
+            *significance.power_notes(len(passed), "heads", queries),
         ]
-        queries = len(self.baseline if self.queries is None else self.queries.unique())
-        if queries < (needed := queries_to_pass(tested)):
-            notes.append(
-                f"Too few prompts: among {tested} heads, one needs {needed} distinct queries to pass."
-            )
-        if self.estimate:
-            notes.insert(
-                0, "These are first-order estimates from gradients. Only the 'exact' column is measured."
-            )
-        return notes
+
+    def to_xarray(self) -> xr.DataArray:
+        return self._labelled(self.values, head_labels(self.values), subtractions=1)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
         layer, head = torch.tensor(self.top(self.mean.numel())).T
         values = self.values[layer, head]
         columns = {"layer": layer, "head": head} | self.summary.change(values, "effect")
-        columns |= significance(values, self.queries, self.smallest_effect)
+        columns |= significance.significance(values, self.queries, self.smallest_effect)
         if self.checked is not None:
             columns |= self.summary.change(self.checked[layer, head], "exact", "exact_")
         return frame_of(columns)
@@ -130,11 +126,17 @@ class HeadEffects(Result):
     def series(self) -> dict[str, Tensor]:
         return {head_name(head): self.values[head] for head in sorted(self.top(self.mean.numel()))}
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
         label = f"{'estimated ' * self.estimate}change in {self.settings['metric']}"
         legend = f"clearly larger in size than {self.smallest_effect:.2g}"
-        return figures.head_map(self.mean.numpy(), marked, legend, label, self.settings["lower_is_better"])
+        maps.head_map(canvas, self.mean.numpy(), marked, legend, label, self.settings["lower_is_better"])
+
+
+def head_labels(values: Tensor) -> dict[str, range]:
+    """The labels of values [layer, head, prompt]."""
+    layers, heads, _ = values.shape
+    return {"layer": range(layers), "head": range(heads)}
 
 
 def most_harmful(values: Tensor, lower_is_better: bool) -> list[Head]:
@@ -146,7 +148,7 @@ def most_harmful(values: Tensor, lower_is_better: bool) -> list[Head]:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class GroupEffects(Result):
+class GroupEffects(PerPrompt):
     """The effect of ablating each group of heads together, beside random groups of the same size.
 
     Attributes:
@@ -164,6 +166,12 @@ class GroupEffects(Result):
     random: Tensor
     baseline: Tensor
     groups: dict[str, list[list[int]]]
+
+    def to_xarray(self) -> xr.DataArray:
+        return self._labelled(self.values, {"group": self.groups}, subtractions=1)
+
+    def _remarks(self) -> list[str]:
+        return [*sign_notes(self.settings), *super()._remarks()]
 
     def title(self) -> str:
         return f"Effect of groups of heads: {_ablation(self.settings)}"
@@ -190,16 +198,20 @@ class GroupEffects(Result):
         frame.insert(1, "size", [len(heads) for heads in self.groups.values()])
         return frame
 
-    def plot(self) -> figures.Picture:
-        frame, parts = self.to_frame(), []
-        for measure, mean, prefix in (
-            ("the group", "effect", ""),
-            ("a set of as many random heads", "random", "random_"),
-            ("the group minus such a set", "excess", "excess_"),
-        ):
-            columns = {"group": "condition", mean: "mean", f"{prefix}low": "low", f"{prefix}high": "high"}
-            parts.append(frame[list(columns)].rename(columns=columns).assign(measure=measure))
-        return figures.whiskers(pd.concat(parts), same_scale=True)
+    def draw(self, canvas: Canvas) -> None:
+        frame = self.to_frame()
+        panels = {
+            "the group": ["effect", "low", "high"],
+            "a set of as many random heads": ["random", "random_low", "random_high"],
+            "the group minus such a set": ["excess", "excess_low", "excess_high"],
+        }
+        parts = [
+            frame[columns]
+            .set_axis(["mean", "low", "high"], axis=1)
+            .assign(condition=frame["group"], measure=name)
+            for name, columns in panels.items()
+        ]
+        figures.whiskers(canvas, pd.concat(parts), same_scale=True, zero=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -218,6 +230,10 @@ class TopHeadsCurve(GroupEffects):
         """The top heads, in order."""
         return [(layer, head) for layer, head in list(self.groups.values())[-1]]
 
+    def to_xarray(self) -> xr.DataArray:
+        sizes = [len(heads) for heads in self.groups.values()]
+        return self._labelled(self.values, {"k": sizes}, subtractions=1)
+
     def title(self) -> str:
         return f"The top heads together: {_ablation(self.settings)}"
 
@@ -232,14 +248,15 @@ class TopHeadsCurve(GroupEffects):
         frame.insert(1, "added", [head_name(head) for head in self.heads])
         return frame
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame()
         lines = {
             "top heads": frame[["effect", "low", "high"]].to_numpy(),
             "random heads": frame[["random", "random_low", "random_high"]].to_numpy(),
         }
-        labels = "heads ablated", f"change in {self.settings['metric']}"
-        return figures.curves(frame["k"].to_numpy(), lines, *labels, faint=self.random.mean(-1).T.numpy())
+        ylabel = f"change in {self.settings['metric']}"
+        single_draws = self.random.mean(-1).T.numpy()
+        figures.curves(canvas, frame["k"].to_numpy(), lines, "heads ablated", ylabel, faint=single_draws)
 
 
 def head_name(head: Head) -> str:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from interp_icl.views.tables import label_text
+
 Label = str | int | float | tuple["Label", ...]
 _LISTED = 12
 
@@ -56,12 +58,6 @@ def numbered(names: Iterable[str]) -> list[Label]:
     return distinct(int(name) if re.fullmatch("0|-?[1-9][0-9]*", name) else name for name in map(str, names))
 
 
-def label_text(label: Label) -> str:
-    if isinstance(label, tuple):
-        return f"({', '.join(map(label_text, label))})"
-    return str(label)
-
-
 def index_of(axis: str, labels: Sequence[Label]) -> pd.Index:
     """An index in which a tuple is one label, and a whole number stays whole."""
     kinds = {type(label) for label in labels}
@@ -86,3 +82,50 @@ def listed(labels: Sequence[Label]) -> str:
     if len(texts) > _LISTED:
         texts = [*texts[: _LISTED - 2], "...", texts[-1]]
     return ", ".join(texts)
+
+
+def places_of(axis: str, choice: Any, labels: Sequence[Label]) -> int | list[int]:
+    """Where one label is, or where each of several is. A slice includes both of its ends."""
+    if isinstance(choice, slice):
+        start = 0 if choice.start is None else place_of(axis, choice.start, labels)
+        stop = len(labels) - 1 if choice.stop is None else place_of(axis, choice.stop, labels)
+        places = list(range(start, stop + 1, choice.step or 1))
+    elif _is_one_label(choice, labels):
+        return place_of(axis, choice, labels)
+    else:
+        known = {label: place for place, label in enumerate(labels)}
+        wanted = as_labels(axis, choice)
+        places = [known[label] if label in known else place_of(axis, label, labels) for label in wanted]
+    if not places:
+        raise ValueError(f"{axis}={choice!r} selects nothing. Choose from: {listed(labels)}.")
+    return places
+
+
+def _is_one_label(choice: Any, labels: Sequence[Label]) -> bool:
+    if isinstance(choice, tuple):
+        return any(isinstance(label, tuple) for label in labels)
+    return isinstance(choice, str) or not isinstance(choice, Iterable) or getattr(choice, "ndim", 1) == 0
+
+
+def choice_text(choice: Any) -> str:
+    """What ``places_of`` was given, for a title."""
+    if isinstance(choice, slice):
+        start = "the first" if choice.start is None else choice.start
+        stop = "the last" if choice.stop is None else choice.stop
+        return f"{start} to {stop}"
+    if isinstance(choice, tuple) or _is_one_label(choice, []):
+        return label_text(as_label(choice))
+    return listed([as_label(label) for label in choice])
+
+
+def in_order(labels: Iterable[Label]) -> list[Label]:
+    """Each label once: sorted if all are numbers, and else as they first appear."""
+    found: list[Any] = list(dict.fromkeys(labels))
+    return sorted(found) if all(isinstance(label, int | float) for label in found) else found
+
+
+def union(lists: Sequence[Sequence[Label]]) -> list[Label]:
+    """The labels that any of the lists has, in the order of the longest."""
+    longest = max(lists, key=len)
+    together = list(dict.fromkeys([*longest, *(label for labels in lists for label in labels)]))
+    return together if len(together) == len(longest) else in_order(together)

@@ -6,17 +6,21 @@ from typing import Any, ClassVar
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
-from interp_icl.results.base import Result
-from interp_icl.results.columns import Summary, difference_note, frame_of
+from interp_icl.results import arrays, combining
+from interp_icl.results.columns import difference_note
+from interp_icl.results.labels import distinct, place_of
+from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas
 
 _DRAWN = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Lines(Result):
+class Lines(PerPrompt):
     """Each line's value on each prompt, at each point ``x``.
 
     Attributes:
@@ -40,12 +44,25 @@ class Lines(Result):
     @classmethod
     def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> "Lines":
         """From each line's values [x, prompt]."""
-        values = torch.stack([own.double() for own in lines.values()])
+        values = torch.stack([line.double() for line in lines.values()])
         return cls(values=values, x=torch.tensor(list(x)), lines=list(lines), **fields)
 
     def __getitem__(self, line: str) -> Tensor:
         """One line's values [x, prompt]."""
-        return self.values[self.lines.index(line)]
+        return self.values[place_of("line", line, self.lines)]
+
+    def to_xarray(self) -> xr.DataArray:
+        quantity, subtractions = self._quantity_of(self.labels[1])
+        return self._labelled(
+            self.values,
+            {"line": self.lines, self.labels[0]: distinct(self.x)},
+            quantity=quantity,
+            is_rate=("line", [line in self.rates or self.summary.is_rate for line in self.lines]),
+            subtractions=("line", [0 if line in self.rates else subtractions for line in self.lines]),
+        )
+
+    def _remarks(self) -> list[str]:
+        return [self.explanation, *super()._remarks()]
 
     def title(self) -> str:
         return self.heading
@@ -55,41 +72,33 @@ class Lines(Result):
         paired = [difference_note(self.base)] if self.base and len(self.lines) > 1 else []
         return [self.explanation, *some, *paired, *super().notes()]
 
-    def _drawn(self) -> list[int]:
-        size = self.values[:, -1].mean(-1).abs().nan_to_num(-1)
-        return sorted(size.argsort(descending=True, stable=True)[:_DRAWN].tolist())
+    def _drawn(self) -> list[str]:
+        final_sizes = self.values[:, -1].nanmean(-1).abs().nan_to_num(-1)
+        largest = final_sizes.argsort(descending=True, stable=True)[:_DRAWN]
+        return [self.lines[place] for place in sorted(largest.tolist())]
 
-    def _table(self, chosen: list[int]) -> pd.DataFrame:
-        values = self.values[chosen]
-        is_rate = torch.tensor([self.lines[line] in self.rates for line in chosen])
-        columns = self.summary.change(values, "mean")
-        if is_rate.any():
-            for name, column in Summary(self.queries, True).level(values[is_rate], "mean").items():
-                columns[name][is_rate] = column
-        if self.base and len(self.lines) > 1:
-            gaps = values - self[self.base]
-            gaps[[self.lines[line] == self.base for line in chosen]] = torch.nan
-            columns |= Summary(self.queries, self.base in self.rates).change(
-                gaps, "difference", "difference_"
-            )
-        frame = frame_of(columns)
-        frame.insert(0, "line", [self.lines[line] for line in chosen for _ in self.x])
-        frame.insert(1, self.labels[0], self.x.repeat(len(chosen)).numpy())
-        return frame
+    def _table(self, lines: list[str]) -> pd.DataFrame:
+        values = self.to_xarray()
+        frame = arrays.table(values.sel(line=lines))
+        frame[self.labels[0]] = self.x.repeat(len(lines)).numpy()  # a repeated x has a label of text
+        if not self.base or len(self.lines) == 1:
+            return frame
+        gaps = combining.minus_base(values, "line", self.base)
+        return frame.join(arrays.interval_columns(gaps.sel(line=lines), "difference"))
 
     def to_frame(self) -> pd.DataFrame:
-        return self._table([*range(len(self.lines))])
+        return self._table(self.lines)
 
     def shown(self) -> pd.DataFrame:
-        frame, points = self._table(self._drawn()), self.x[[0, len(self.x) // 2, -1]].tolist()
-        return frame[frame[self.labels[0]].isin(points)].dropna(subset="mean")
+        frame = self._table(self._drawn())
+        first_middle_and_last = self.x[[0, len(self.x) // 2, -1]].tolist()
+        return frame[frame[self.labels[0]].isin(first_middle_and_last)].dropna(subset="mean")
 
-    def plot(self) -> figures.Picture:
-        parts = self._table(self._drawn()).groupby("line", sort=False)
-        lines = {str(name): part[["mean", "low", "high"]].to_numpy() for name, part in parts}
-        means = self.values[self._drawn()].double().mean(-1)
-        positive = means[(means > 0) & torch.isfinite(means)]
-        limits = (
-            (float(positive.min()) / 2, float(positive.max()) * 2) if self.log and len(positive) else None
+    def draw(self, canvas: Canvas) -> None:
+        frame = self._table(self._drawn())
+        positive = frame["mean"][frame["mean"].between(0, torch.inf, inclusive="neither")]
+        limits = (positive.min() / 2, positive.max() * 2) if self.log and len(positive) else None
+        xlabel, ylabel = self.labels
+        figures.curves(
+            canvas, self.x.numpy(), figures.lines_of(frame, "line"), xlabel, ylabel, log_range=limits
         )
-        return figures.curves(self.x.numpy(), lines, self.labels[0], self.labels[1], log_range=limits)

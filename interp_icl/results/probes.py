@@ -4,28 +4,56 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
+from interp_icl.results import arrays, combining, given
 from interp_icl.results.base import Result
-from interp_icl.results.columns import Summary
+from interp_icl.results.columns import Summary, frame_of
+from interp_icl.results.labels import numbered
 from interp_icl.results.statistics import CONFIDENCE, ratio_terms
+from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures, maps
+from interp_icl.views.canvas import Canvas
 
-PROBE, SHUFFLED, UNTRAINED = "probe", "shuffled targets", "untrained model"
+PROBE = "probe"
+SHUFFLED = "shuffled targets"
+UNTRAINED = "untrained model"
 _STACKED = "errors", "totals", "groups"
+_CONDITIONAL = "Scores are on held-out prompts, and their intervals are conditional on the fitted probes."
 
 
 def _terms(errors: Tensor, totals: Tensor, groups: Tensor) -> Tensor:
     """A number for each held-out group [condition, row, group], whose mean is the score."""
     held = groups >= 0
-    ids = groups[held].unique(return_inverse=True)[1]
-    sums = [
-        part.new_zeros(*part.shape[:-1], int(ids.max()) + 1).index_add_(-1, ids, part[..., held])
-        for part in (errors.double(), totals.double()[:, None])
-    ]
-    return 1 - ratio_terms(*sums)
+    distinct, group_of_prompt = groups[held].unique(return_inverse=True)
+
+    def by_group(values: Tensor) -> Tensor:
+        sums = torch.zeros(*values.shape[:-1], len(distinct), dtype=torch.float64)
+        return sums.index_add_(-1, group_of_prompt, values[..., held].double())
+
+    return 1 - ratio_terms(by_group(errors), by_group(totals[:, None]))
+
+
+def _is_accuracy(totals: Tensor, groups: Tensor) -> bool:
+    return bool((totals[:, groups >= 0] == 1).all())
+
+
+def _array(errors: Tensor, totals: Tensor, groups: Tensor, result: "LayerProbes | ProbeMap") -> xr.DataArray:
+    """A number for each held-out prompt, whose mean is the score and whose interval is the score's."""
+    held = groups >= 0
+    terms = 1 - ratio_terms(errors[..., held], totals[:, None, held])
+    is_accuracy = _is_accuracy(totals, groups)
+    return arrays.labelled(
+        1 - errors[..., held] if is_accuracy else terms,
+        {"condition": result.conditions, "state": result.rows},
+        quantity=f"held-out {result.settings['score']}",
+        is_rate=is_accuracy,
+        **given.prompt_facts(result.settings["prompts"], groups[held], int(held.sum())),
+    )
 
 
 def _table(
@@ -33,7 +61,7 @@ def _table(
 ) -> pd.DataFrame:
     terms = _terms(errors, totals, groups)
     held = groups >= 0
-    is_accuracy = bool((totals[:, held] == 1).all())
+    is_accuracy = _is_accuracy(totals, groups)
     if is_accuracy:
         columns = Summary(groups[held], True).level(1 - errors[..., held], "score")
     else:
@@ -41,16 +69,17 @@ def _table(
         columns["high"] = columns["high"].clamp(max=1)
     columns |= Summary(None, is_accuracy).differences(terms, 0)
     index = pd.MultiIndex.from_product([conditions, rows], names=["condition", "state"])
-    return pd.DataFrame({name: c.flatten().numpy() for name, c in columns.items()}, index).reset_index()
+    return frame_of(columns).set_index(index).reset_index()
 
 
 def _beside_controls(frame: pd.DataFrame) -> pd.DataFrame:
     """The probe's rows, with each control's score, and the probe's lead over the shuffled targets."""
-    own, shuffled, *others = (part for _, part in frame.groupby("condition", sort=False))
-    beside = {part["condition"].iloc[0]: part["score"].to_numpy() for part in (shuffled, *others)}
-    lead = {"excess": "difference", "excess_low": "difference_high", "excess_high": "difference_low"}
-    beside |= {name: 0 - shuffled[column].to_numpy() for name, column in lead.items()}
-    return own.drop(columns=["condition", *lead.values()]).assign(**beside)
+    probe, *controls = (part for _, part in frame.groupby("condition", sort=False))
+    beside = {part["condition"].iloc[0]: part["score"].to_numpy() for part in controls}
+    shuffled = controls[0]
+    opposites = {"excess": "difference", "excess_low": "difference_high", "excess_high": "difference_low"}
+    beside |= {name: 0 - shuffled[column].to_numpy() for name, column in opposites.items()}
+    return probe.drop(columns=["condition", *opposites.values()]).assign(**beside)
 
 
 def _notes(settings: dict[str, Any]) -> list[str]:
@@ -70,7 +99,7 @@ def _notes(settings: dict[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LayerProbes(Result):
+class LayerProbes(PerPrompt):
     """A fitted probe for each state, and its errors. Row 0 is the embedding.
 
     Attributes:
@@ -120,6 +149,13 @@ class LayerProbes(Result):
         """From ``icl.hidden_states`` to numbers [row, prompt, output], or class numbers [row, prompt]."""
         return predictions(states, self.weights, self.bias, bool(self.classes))
 
+    def to_xarray(self) -> xr.DataArray:
+        """For each held-out prompt, a number whose mean over those prompts is the score."""
+        return _array(self.errors, self.totals, self.groups, self)
+
+    def _remarks(self) -> list[str]:
+        return [_CONDITIONAL, *super()._remarks()]
+
     def title(self) -> str:
         control = f" ({name})" if (name := self.settings["prompts"].get("control")) else ""
         return f"Probes for {self.settings['target']}, at {self.settings['token']}{control}"
@@ -139,8 +175,8 @@ class LayerProbes(Result):
     def rate_series(self) -> list[str]:
         return self.rows if self.classes else []
 
-    def plot(self) -> figures.Picture:
-        return _by_state(self.to_frame(), "condition", self.rows, self.settings["score"])
+    def draw(self, canvas: Canvas) -> None:
+        _draw_by_state(canvas, self.to_frame(), "condition", self.rows, self.settings["score"])
 
 
 def predictions(states: Tensor, weights: Tensor, bias: Tensor, classes: bool) -> Tensor:
@@ -148,22 +184,18 @@ def predictions(states: Tensor, weights: Tensor, bias: Tensor, classes: bool) ->
         raise ValueError(
             f"The probes take [{len(weights)}, prompt, {weights.shape[1]}], not {list(states.shape)}."
         )
-    outputs = torch.stack([own.double() @ w + b for own, w, b in zip(states, weights, bias, strict=True)])
+    outputs = torch.stack([states[row].double() @ weights[row] + bias[row] for row in range(len(states))])
     return outputs.argmax(-1) if classes else outputs
 
 
-def _by_state(frame: pd.DataFrame, key: str, rows: list[str], score: str) -> figures.Picture:
-    lines = {
-        str(name): part[["score", "low", "high"]].to_numpy() for name, part in frame.groupby(key, sort=False)
-    }
+def _draw_by_state(canvas: Canvas, frame: pd.DataFrame, by: str, rows: list[str], score: str) -> None:
+    lines = figures.lines_of(frame, by, "score")
     ticks = [row.removeprefix("layer ").replace("embedding", "emb.") for row in rows]
-    return figures.curves(
-        torch.arange(len(rows)).numpy(), lines, "after layer", f"held-out {score}", ticks=ticks
-    )
+    figures.curves(canvas, np.arange(len(rows)), lines, "after layer", f"held-out {score}", ticks=ticks)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ProbeMap(Result):
+class ProbeMap(PerPrompt):
     """The tensors of ``LayerProbes`` for several columns: numbers of examples, or models."""
 
     axes: ClassVar = {name: ("column", *LayerProbes.axes[name]) for name in _STACKED}
@@ -180,15 +212,36 @@ class ProbeMap(Result):
         first = next(iter(parts.values()))
         if any(part.rows != first.rows for part in parts.values()):
             raise ValueError("Probes can be compared only between models with as many layers.")
-        tensors: Any = {name: torch.stack([getattr(p, name) for p in parts.values()]) for name in _STACKED}
-        names = {"rows": first.rows, "conditions": first.conditions, "columns": list(parts), "across": across}
-        return cls(**tensors | names, settings=first.settings | settings)
+        return cls(
+            errors=torch.stack([part.errors for part in parts.values()]),
+            totals=torch.stack([part.totals for part in parts.values()]),
+            groups=torch.stack([part.groups for part in parts.values()]),
+            rows=first.rows,
+            conditions=first.conditions,
+            columns=list(parts),
+            across=across,
+            settings=first.settings | settings,
+        )
+
+    def _parts(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each column's errors, totals and groups."""
+        return list(zip(self.errors, self.totals, self.groups, strict=True))
+
+    def to_xarray(self) -> xr.DataArray:
+        """As for ``LayerProbes``, with the columns as a first axis."""
+        columns = [_array(*part, self) for part in self._parts()]
+        return combining.stack(dict(zip(numbered(self.columns), columns, strict=True)), self.across)
+
+    def _remarks(self) -> list[str]:
+        return [_CONDITIONAL, *super()._remarks()]
+
+    def series(self) -> dict[str, Tensor]:
+        return Result.series(self)  # each column has held-out prompts of its own
 
     @property
     def scores(self) -> Tensor:
         """Held-out R^2 or accuracy [row, column]."""
-        parts = zip(self.errors, self.totals, self.groups, strict=True)
-        return torch.stack([_terms(*part)[0].mean(-1) for part in parts], 1)
+        return torch.stack([_terms(*part)[0].mean(-1) for part in self._parts()], 1)
 
     def title(self) -> str:
         return f"Probes for {self.settings['target']}, at {self.settings['token']}, by {self.across}"
@@ -197,19 +250,19 @@ class ProbeMap(Result):
         return [*_notes(self.settings), *self.optimizer_notes()]
 
     def to_frame(self) -> pd.DataFrame:
-        parts = zip(self.errors, self.totals, self.groups, strict=True)
-        tables = [_table(*part, self.rows, self.conditions) for part in parts]
+        tables = [_table(*part, self.rows, self.conditions) for part in self._parts()]
         return pd.concat(tables, keys=self.columns, names=[self.across]).reset_index(0).reset_index(drop=True)
 
     def shown(self) -> pd.DataFrame:
         return _beside_controls(self.to_frame().query("state == @self.rows[-1]"))
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame()
         if self.across == "model":
             control = frame[(frame["condition"] == SHUFFLED) & (frame["model"] == self.columns[0])]
             lines = pd.concat([frame[frame["condition"] == PROBE], control.assign(model=SHUFFLED)])
-            return _by_state(lines, "model", self.rows, self.settings["score"])
+            _draw_by_state(canvas, lines, "model", self.rows, self.settings["score"])
+            return
         cells = frame["score"].to_numpy().reshape(len(self.columns), -1, len(self.rows)).transpose(1, 2, 0)
         titles = [f"held-out {self.settings['score']}", *self.conditions[1:]]
-        return maps.heatmaps(cells.clip(min=0), titles, self.rows, self.columns, ["state", self.across])
+        maps.heatmaps(canvas, cells.clip(min=0), titles, self.rows, self.columns, ["state", self.across])

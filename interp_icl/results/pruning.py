@@ -1,22 +1,27 @@
 """Each head's share of its layer, and what is left of a model without some heads."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 import pandas as pd
-import torch
+import xarray as xr
 from torch import Tensor
 
-from interp_icl.results.base import Result
 from interp_icl.results.columns import Summary, difference_note, frame_of
-from interp_icl.results.heads import Head, head_name
+from interp_icl.results.heads import Head, head_labels, head_name
 from interp_icl.results.statistics import clear_ratio
+from interp_icl.results.values import PerPrompt, Values
 from interp_icl.views import figures, maps
+from interp_icl.views.canvas import Canvas
+
+_ALL, _KEPT, _RANDOM, _NONE = range(4)
+"""The first conditions of a ``Pruning``."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class HeadShares(Result):
+class HeadShares(PerPrompt):
     """Each head's effect over the sum of its layer's effects. ``values`` is as in ``HeadEffects``."""
 
     axes: ClassVar = {"values": ("layer", "head", "prompt")}
@@ -42,34 +47,39 @@ class HeadShares(Result):
             *super().notes(),
         ]
 
+    def to_xarray(self) -> xr.DataArray:
+        """The effects, as in ``values``."""
+        return self._labelled(self.values, head_labels(self.values), subtractions=1)
+
+    def to_values(self) -> Values:
+        return self._derived(self.to_xarray(), f"Effect of each head: {self.settings['method']} ablation")
+
     def to_frame(self) -> pd.DataFrame:
         present = ~self.values[..., 0].isnan()
         layer, head = present.nonzero().T
-        columns = {"layer": layer, "head": head} | self.summary.change(
-            self.values[present], "effect", "effect_"
-        )
-        columns |= Summary(self.queries).level(self._terms[present], "share") | {
-            "even": 1 / present.sum(1)[layer]
-        }
+        columns = {"layer": layer, "head": head}
+        columns |= self.summary.change(self.values[present], "effect", "effect_")
+        columns |= Summary(self.queries).level(self._terms[present], "share")
+        columns["even"] = 1 / present.sum(1)[layer]
         return frame_of(columns)
 
     def shown(self) -> pd.DataFrame:
-        return (
-            self.to_frame().sort_values(["layer", "share"], ascending=[True, False]).groupby("layer").head(1)
-        )
+        leaders_first = self.to_frame().sort_values(["layer", "share"], ascending=[True, False])
+        return leaders_first.groupby("layer").head(1)
 
     def series(self) -> dict[str, Tensor]:
-        return {head_name((i, j)): terms for i, row in enumerate(self._terms) for j, terms in enumerate(row)}
+        heads = itertools.product(*head_labels(self.values).values())
+        return {head_name((layer, head)): self._terms[layer, head] for layer, head in heads}
 
-    def plot(self) -> figures.Picture:
-        rows, columns = ([str(i) for i in range(size)] for size in self.shares.shape)
-        return maps.heatmaps(
-            self.shares[None].numpy(), ["share of the layer"], rows, columns, ["layer", "head"]
+    def draw(self, canvas: Canvas) -> None:
+        rows, columns = ([str(number) for number in range(size)] for size in self.shares.shape)
+        maps.heatmaps(
+            canvas, self.shares[None].numpy(), ["share of the layer"], rows, columns, ["layer", "head"]
         )
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Pruning(Result):
+class Pruning(PerPrompt):
     """The metric when, in some layers, only the kept heads work.
 
     Attributes:
@@ -97,7 +107,8 @@ class Pruning(Result):
         return self._terms().mean(-1)
 
     def _terms(self) -> Tensor:
-        return clear_ratio(self.values - self.values[3], self.values[0] - self.values[3], self.queries)
+        above_none = self.values - self.values[_NONE]
+        return clear_ratio(above_none, above_none[_ALL], self.queries)
 
     def title(self) -> str:
         return f"Keeping {len(self.kept)} of {len(self.kept) + len(self.removed)} heads"
@@ -107,32 +118,32 @@ class Pruning(Result):
             f"Kept: {', '.join(map(head_name, self.heads))}. The others get {self.settings['method']} "
             f"ablation at {self.settings['positions']} positions; MLPs and any other layers stay. 'retained' "
             "is 0 with none of these heads and 1 with all.",
-            difference_note(self.conditions[1]),
+            difference_note(self.conditions[_KEPT]),
             "The random row is conditional on its draws"
             + ("." if self.random is None else ", but its difference counts the variation between them."),
-            *(["Heads were chosen on other queries than these."] if self.settings.get("held_out") else []),
+            *self._held_out_notes(),
             *super().notes(),
         ]
 
     def to_frame(self) -> pd.DataFrame:
         columns = self.summary.level(self.values, "mean")
         columns |= Summary(self.queries).level(self._terms(), "retained", "retained_")
-        columns |= self.summary.differences(self.values, 1, None if self.random is None else {2: self.random})
+        draws = None if self.random is None else {_RANDOM: self.random}
+        columns |= self.summary.differences(self.values, _KEPT, draws)
         frame = frame_of(columns)
         frame.insert(0, "condition", self.conditions)
         return frame.rename(columns={"mean": self.settings["metric"]})
 
-    def series(self) -> dict[str, torch.Tensor]:
-        return dict(zip(self.conditions, self.values, strict=True))
+    def to_xarray(self) -> xr.DataArray:
+        return self._labelled(self.values, {"condition": self.conditions})
 
-    def rate_series(self) -> list[str]:
-        return self.conditions if self.summary.is_rate else []
+    def _remarks(self) -> list[str]:
+        return ["The random row is conditional on its draws.", *super()._remarks()]
 
     def random_draws(self) -> dict[str, Tensor]:
-        return {} if self.random is None else {self.conditions[2]: self.random}
+        return {} if self.random is None else {self.conditions[_RANDOM]: self.random}
 
-    def plot(self) -> figures.Picture:
-        frame = self.to_frame().rename(columns={self.settings["metric"]: "mean"})
-        return figures.whiskers(
-            frame.assign(measure=self.settings["metric"]), same_scale=False, base=self.conditions[1]
-        )
+    def draw(self, canvas: Canvas) -> None:
+        metric = self.settings["metric"]
+        frame = self.to_frame().rename(columns={metric: "mean"}).assign(measure=metric)
+        figures.whiskers(canvas, frame, same_scale=False, base=self.conditions[_KEPT])

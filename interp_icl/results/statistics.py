@@ -88,7 +88,8 @@ def _clopper_pearson(rate: Tensor, count: float) -> tuple[Tensor, Tensor]:
 
 def _bounded_change(terms: Tensor, count: float) -> tuple[Tensor, Tensor]:
     """Student's interval, widened by the share of queries that could change and yet all be missed."""
-    mean, n = terms.mean(-1), terms.shape[-1]
+    mean = terms.mean(-1)
+    n = terms.shape[-1]
     if n < 2:
         return mean * torch.nan, mean * torch.nan
     unseen = 1 - _TAIL ** (1 / count)
@@ -98,7 +99,8 @@ def _bounded_change(terms: Tensor, count: float) -> tuple[Tensor, Tensor]:
 
 def _resamples(n: int) -> Iterator[Tensor]:
     """Each term's weight in each resample [resample, term], some resamples at a time."""
-    generator, step = torch.Generator().manual_seed(0), max(1, 2**22 // n)
+    generator = torch.Generator().manual_seed(0)
+    step = max(1, 2**22 // n)
     for start in range(0, _RESAMPLES, step):
         picks = torch.randint(n, (min(step, _RESAMPLES - start), n), generator=generator)
         shares = torch.full(picks.shape, 1 / n, dtype=torch.float64)
@@ -115,14 +117,16 @@ def _studentised(rows: Tensor) -> Tensor:
     n = rows.shape[1]
     if n < 2:
         return rows.new_full((len(rows), 2), torch.nan)
-    mean, spread = rows.mean(1, keepdim=True), rows.std(1, keepdim=True)
+    mean = rows.mean(1, keepdim=True)
+    spread = rows.std(1, keepdim=True)
     standard = (rows - mean) / spread.where(spread > 0, 1)
     parts = []
     for weights in (_kept_resamples if n <= 4096 else _resamples)(n):
         shift = standard @ weights.T
         variance = (standard.square() @ weights.T - shift.square()) * n / (n - 1)
         parts.append(shift * (n / variance.clamp(min=_LEAST_SPREAD**2)).sqrt())
-    t_values, rank = torch.cat(parts, 1), round(_TAIL * _RESAMPLES)
+    t_values = torch.cat(parts, 1)
+    rank = round(_TAIL * _RESAMPLES)
     # Resamples that overshoot show how far below the sample the true mean may lie, and the reverse.
     reach = torch.stack([side.topk(rank).values[:, -1] for side in (t_values, -t_values)], 1)
     student = _student(n)
@@ -143,7 +147,8 @@ def one_draw_reach(draws: Tensor) -> tuple[Tensor, Tensor]:
     This is Student's prediction interval, widened to hold every draw, since a few heads matter far more
     than the rest. One more draw passes the largest of 19 at most one time in 20, whatever their distribution.
     """
-    count, mean = draws.shape[-1], draws.mean(-1)
+    count = draws.shape[-1]
+    mean = draws.mean(-1)
     if count < 2:
         return mean * torch.nan, mean * torch.nan
     usual = _student(count) * draws.std(-1) * math.sqrt(1 + 1 / count)
@@ -158,7 +163,8 @@ def excess_bounds(
     mean = excess.mean(-1)
     low, high = bounds(excess, queries, scale)
     below, above = one_draw_reach(random.double().mean(-1))
-    low, high = mean - torch.hypot(mean - low, above), mean + torch.hypot(high - mean, below)
+    low = mean - torch.hypot(mean - low, above)
+    high = mean + torch.hypot(high - mean, below)
     return (low, high) if scale == "number" else (low.clamp(min=-1), high.clamp(max=1))
 
 

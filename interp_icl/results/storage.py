@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 FORMAT = 2
-VALUES, DESCRIPTION = "result.safetensors", "result.json"
+VALUES = "result.safetensors"
+DESCRIPTION = "result.json"
 
 
 def as_json(data: Any, indent: int | None = None) -> str:

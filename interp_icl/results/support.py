@@ -7,9 +7,12 @@ import pandas as pd
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.views import figures, maps
+from interp_icl.views import maps
+from interp_icl.views.canvas import Canvas
 
-HOOKS, FAITHFUL, FAST = "heads can be edited", "equals Hugging Face", "fast path equals plain"
+HOOKS = "heads can be edited"
+FAITHFUL = "equals Hugging Face"
+FAST = "fast path equals plain"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,6 +56,7 @@ class Support(Result):
     def shown(self) -> pd.DataFrame:
         return self.to_frame().drop(columns="problem")
 
-    def plot(self) -> figures.Picture:
-        titles, layers = ["change in the output from negating a site"], list(map(str, self.layers))
-        return maps.heatmaps(self.changes[None].numpy(), titles, self.sites, layers, ["site", "layer"])
+    def draw(self, canvas: Canvas) -> None:
+        titles = ["change in the output from negating a site"]
+        layers = [str(layer) for layer in self.layers]
+        maps.heatmaps(canvas, self.changes[None].numpy(), titles, self.sites, layers, ["site", "layer"])

@@ -1,113 +1,58 @@
-"""Figures. They never touch pyplot or the caller's style."""
+"""Means with their intervals, as whiskers, as curves or over a histogram."""
 
-import io
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+from interp_icl.views.canvas import Canvas, literal, panels_across
+from interp_icl.views.style import BLUE, COLOURS, RED, name_ticks, short, tidy
+from interp_icl.views.tables import cell_name
+
+MOST_DOTS = 100
+_MOST_TABLE_ROWS = 30
 
 
-class Picture(Figure):
-    """A figure that shows itself in a notebook."""
-
-    def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
-        return buffer.getvalue()
-
-
-def picture(width: float, height: float) -> Picture:
-    return Picture(figsize=(width, height), layout="constrained")
-
-
-def literal(text: str) -> str:
-    """Keep matplotlib from reading text between dollar signs as mathematics."""
-    return text.replace("$", r"\$")
-
-
-def name_ticks(axis: Axis, names: Sequence[str], most: int, **style: Any) -> None:
-    """Label the places 0, 1, ... of an axis, leaving some out if there are more than ``most`` numbers."""
-    step = -(-len(names) // most) if any(name[-1:].isdigit() for name in names[-2:]) else 1
-    shown = range(0, len(names), step)
-    axis.set_ticks(shown, [literal(names[index]) for index in shown], **style)
-
-
-def _tidy(axes: Axes) -> None:
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.2)
-
-
-def head_map(
-    effects: np.ndarray, marked: np.ndarray, legend: str, label: str, lower_is_better: bool
-) -> Picture:
-    """Effects [layer, head], red where ablation hurts, with a dot on each ``marked`` (layer, head)."""
-    layers, heads = effects.shape
-    wide = layers > 1.5 * heads
-    grid, (across, down) = (effects.T, ("layer", "head")) if wide else (effects, ("head", "layer"))
-    cell = min(0.6, 7.5 / max(grid.shape))
-    figure = picture(max(4.5, cell * grid.shape[1] + 2), max(2.8, cell * grid.shape[0] + 1.1))
-    axes = figure.subplots()
-    limit = float(np.nanmax(np.abs(effects))) or 1.0
-    colours = colormaps["RdBu_r" if lower_is_better else "RdBu"].with_extremes(bad="#bbbbbb")
-    image = axes.imshow(grid, cmap=colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
-    points = marked if wide else marked[:, ::-1]
-    axes.scatter(points[:, 0], points[:, 1], s=14, c="black", edgecolors="white", linewidths=0.6)
-    axes.set(xlabel=across, ylabel=down)
-    axes.set_title(f"• {legend}", loc="right", fontsize="small")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.grid(False)
-    figure.colorbar(image, label=literal(label))
-    return figure
-
-
-def whiskers(frame: pd.DataFrame, *, same_scale: bool, base: str | None = None) -> Picture:
+def whiskers(
+    canvas: Canvas, frame: pd.DataFrame, *, same_scale: bool, zero: bool = False, base: str | None = None
+) -> None:
     """Means with intervals: a panel for each ``measure``, and a row for each ``condition``.
 
     A row's dot is hollow if the interval of its difference from the ``base`` row includes zero.
+    ``zero`` draws a line there, for values that are changes.
     """
-    panels = list(frame.groupby("measure", sort=False))
-    rows = len(panels[0][1])
-    across, longest = min(3, len(panels)), max(map(len, frame["condition"]))
-    down = math.ceil(len(panels) / across)
-    figure = picture(1 + 0.075 * longest + (2.7 if across > 1 else 4) * across, (0.8 + 0.28 * rows) * down)
-    grid = figure.subplots(down, across, sharey=True, sharex=same_scale, squeeze=False).flatten()
-    for axes in grid[len(panels) :]:
-        axes.set_visible(False)
-    for axes, (measure, part) in zip(grid, panels, strict=False):
-        axes.hlines(range(rows), part["low"], part["high"], color=COLOURS[1])
-        axes.plot(part["mean"], range(rows), "o", color=COLOURS[1])
+    parts = dict(list(frame.groupby("measure", sort=False)))
+    names = [short(name) for name in next(iter(parts.values()))["condition"]]
+    across = panels_across(len(parts))
+    width = 1 + 0.075 * max(map(len, names)) + (2.7 if across > 1 else 4) * across
+    height = (0.8 + 0.28 * max(len(names), 2)) * math.ceil(len(parts) / across)
+    panels = canvas.panels(len(parts), (width, height), across=across, share_x=same_scale, share_y=True)
+    rows = np.arange(len(names))
+    for axes, (measure, part) in zip(panels, parts.items(), strict=True):
+        means = part["mean"].to_numpy()
+        axes.hlines(rows, part["low"], part["high"], color=BLUE)
+        axes.plot(means, rows, "o", color=BLUE)
         if "difference" in part:
-            alike = ((part["difference_low"] <= 0) & (part["difference_high"] >= 0)).to_numpy()
-            axes.plot(
-                part["mean"][alike], np.flatnonzero(alike), "o", color=COLOURS[1], markerfacecolor="white"
-            )
+            is_alike = ((part["difference_low"] <= 0) & (part["difference_high"] >= 0)).to_numpy()
             is_base = (part["condition"] == base).to_numpy()
-            axes.plot(part["mean"][is_base], np.flatnonzero(is_base), "D", color=COLOURS[0])
-        if same_scale:
+            axes.plot(means[is_alike], rows[is_alike], "o", color=BLUE, markerfacecolor="white")
+            axes.plot(means[is_base], rows[is_base], "D", color=RED)
+        if zero:
             axes.axvline(0, color="grey", linewidth=0.8)
-        axes.set_yticks(range(rows), [literal(name) for name in part["condition"]])
-        axes.set(xlabel=literal(measure), ylim=(rows - 0.5, -0.5))
-        _tidy(axes)
+        axes.set_yticks(rows, [literal(name) for name in names])
+        axes.set(xlabel=literal(str(measure)), ylim=(len(rows) - 0.5, -0.5))
+        tidy(axes)
     if "difference" in frame:
-        figure.set_figheight(figure.get_figheight() + 0.25)
-        figure.suptitle(
-            "hollow: no clear paired difference from the diamond", fontsize="small", x=0.99, ha="right"
-        )
-    return figure
+        canvas.caption("hollow: no clear paired difference from the diamond")
 
 
 def curves(
+    canvas: Canvas,
     x: np.ndarray,
     lines: Mapping[str, np.ndarray],
     xlabel: str,
@@ -117,8 +62,8 @@ def curves(
     log_range: tuple[float, float] | None = None,
     mark: tuple[float, str] | None = None,
     ticks: Sequence[str] | None = None,
-) -> Picture:
-    """Lines with bands, each given as [point, (mean, low, high)].
+) -> None:
+    """Lines with bands, each given as [point, (mean, low, high)]. The first line stands out.
 
     Args:
         faint: Single random draws [draw, point], to show behind.
@@ -126,58 +71,93 @@ def curves(
         mark: A place on the x axis, and its name.
         ticks: Names for the places 0, 1, ... of the x axis.
     """
-    figure = picture(8, 3.8)
-    axes = figure.subplots()
-    for index, (name, line) in enumerate(lines.items()):
-        colour, width = COLOURS[index % len(COLOURS)], 1.2 if index else 2.5
-        axes.plot(
-            x, line[:, 0], ".-", color=colour, linewidth=width, label=literal(name), zorder=2 + (not index)
-        )
-        axes.fill_between(x, line[:, 1], line[:, 2], color=colour, alpha=0.18, linewidth=0)
-        if len(x) == 1:  # a band would have no width
-            axes.vlines(x, line[:, 1], line[:, 2], color=colour)
+    axes = canvas.axes((8, 3.8))
+    keys = draw_curves(axes, x, lines, xlabel, ylabel)
+    next(iter(keys.values())).set(linewidth=2.5, zorder=3)
     if faint is not None:
-        axes.plot(x, faint.T, color=COLOURS[1], alpha=0.3, linewidth=0.7)[0].set_label("single random sets")
-    if ylabel.endswith(("accuracy", "probability", "R²")):  # or noise would fill the picture
-        axes.update_datalim([(x[0], 0), (x[0], 1)])
-        axes.autoscale_view()
+        keys["single random sets"] = axes.plot(x, faint.T, color=BLUE, alpha=0.3, linewidth=0.7)[0]
     if log_range is not None:
         axes.set(yscale="log", ylim=log_range)
     if mark is not None:
-        axes.axvline(mark[0], color="grey", linestyle=":", label=mark[1])
-    axes.set(xlabel=xlabel, ylabel=literal(ylabel))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=x.dtype.kind == "i"))
-    if len(x) > 2 and x[0] > 0 and (x[1:] >= 1.9 * x[:-1]).all():
-        axes.set_xscale("log")
+        place, name = mark
+        keys[name] = axes.axvline(place, color="grey", linestyle=":")
     if ticks is not None:
         name_ticks(axes.xaxis, ticks, 16)
-    _tidy(axes)
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure
+    canvas.legend(keys)
 
 
-def histogram(values: np.ndarray, summary: tuple[float, float, float] | None, label: str) -> Picture:
+def draw_curves(
+    axes: Axes, x: np.ndarray, lines: Mapping[str, np.ndarray], xlabel: str, ylabel: str
+) -> dict[str, Artist]:
+    """Draw lines [point, (mean, low, high)] through the points that they have, and return them by name."""
+    keys: dict[str, Artist] = {}
+    for index, (name, line) in enumerate(lines.items()):
+        colour = COLOURS[index % len(COLOURS)]
+        has_point = ~np.isnan(line[:, 0])
+        places = x[has_point]
+        means, lows, highs = line[has_point].T
+        marker, width = (".", 1.2) if len(places) <= MOST_DOTS else ("", 0.7)
+        [keys[name]] = axes.plot(places, means, marker=marker, color=colour, linewidth=width)
+        keys[name].set_label(literal(name))
+        axes.fill_between(places, lows, highs, color=colour, alpha=0.18, linewidth=0)
+        if len(places) == 1:  # a band would have no width
+            axes.vlines(places, lows, highs, color=colour)
+    is_share = ylabel.endswith(("accuracy", "probability", "R²")) and "change in" not in ylabel
+    if is_share:  # or noise would fill the picture
+        axes.update_datalim([(x[0], 0), (x[0], 1)])
+        axes.autoscale_view()
+    axes.set(xlabel=literal(xlabel), ylabel=literal(ylabel))
+    is_whole = x.dtype.kind == "i"
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=is_whole, steps=[1, 2, 5, 10], min_n_ticks=1))
+    keeps_doubling = len(x) > 2 and x[0] > 0 and (x[1:] >= 1.9 * x[:-1]).all()
+    if keeps_doubling:
+        axes.set_xscale("log")
+    tidy(axes)
+    return keys
+
+
+def lines_of(frame: pd.DataFrame, by: str, mean: str = "mean") -> dict[str, np.ndarray]:
+    """A table's rows as the lines that ``curves`` takes: one for each value in the column ``by``."""
+    parts = frame.groupby(by, sort=False)
+    return {str(name): part[[mean, "low", "high"]].to_numpy() for name, part in parts}
+
+
+def histogram(
+    canvas: Canvas, values: np.ndarray, summary: tuple[float, float, float] | None, label: str
+) -> None:
     """Values, with any (mean, low, high)."""
-    figure = picture(5.5, 2.8)
-    axes = figure.subplots()
-    axes.hist(values[np.isfinite(values)], bins=20, color=COLOURS[1])
+    axes = canvas.axes((5.5, 2.8))
+    axes.hist(values[np.isfinite(values)], bins=20, color=BLUE)
     axes.set(xlabel=literal(label), ylabel="count")
     if summary is not None:
-        axes.axvspan(summary[1], summary[2], color=COLOURS[0], alpha=0.25, linewidth=0)
-        axes.axvline(summary[0], color=COLOURS[0], label="mean and interval")
+        mean, low, high = summary
+        axes.axvspan(low, high, color=RED, alpha=0.25, linewidth=0)
+        axes.axvline(mean, color=RED, label="mean and interval")
         axes.legend(frameon=False)
-    _tidy(axes)
-    return figure
+    tidy(axes)
 
 
-def patterns(weights: np.ndarray, names: Sequence[str]) -> Picture:
-    """Attention [head, query, key] on one signed scale."""
-    columns = min(3, len(names))
-    rows = math.ceil(len(names) / columns)
-    figure = picture(2.7 * columns + 1, 2.7 * rows)
-    limit = float(np.abs(weights).max()) or 1.0
-    for index, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, index + 1, title=name, xlabel="key", ylabel="query")
-        image = axes.imshow(weights[index], cmap="RdBu", vmin=-limit, vmax=limit, interpolation="nearest")
-    figure.colorbar(image, ax=figure.axes, label="attention")
-    return figure
+def table(canvas: Canvas, frame: pd.DataFrame) -> None:
+    """Any table: a panel for each column of numbers, with a row for each of its first rows.
+
+    The columns ``low`` and ``high`` are the interval of the column before them, and so are ``x_low`` and
+    ``x_high``. The rows are named by the leading columns that hold no fractions.
+    """
+    rows = frame.head(_MOST_TABLE_ROWS)
+    columns = list(rows.columns)
+    naming = list(itertools.takewhile(lambda name: rows[name].dtype.kind != "f", columns[:-1]))
+    names = [cell_name({name: rows[name].iloc[row] for name in naming}) for row in range(len(rows))]
+    parts: list[pd.DataFrame] = []
+    for column in columns[len(naming) :]:
+        end = str(column).rpartition("_")[2]
+        if end in ("low", "high") and parts:
+            parts[-1][end] = rows[column].to_numpy()
+        elif rows[column].dtype.kind in "fiu":
+            part = pd.DataFrame(dict.fromkeys(("mean", "low", "high"), rows[column].to_numpy(float)))
+            parts.append(part.assign(measure=column, condition=names if naming else rows.index.map(str)))
+    if not parts or rows.empty:
+        canvas.axes().set_xlabel("no numbers to draw")
+        return
+    whiskers(canvas, pd.concat(parts), same_scale=False)
+    if len(rows) < len(frame):
+        canvas.caption(f"the first {len(rows)} of {len(frame):,} rows")

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from interp_icl.views.figures import Picture
+from interp_icl.views.canvas import Picture
 from interp_icl.views.tables import cell_text, visible
 
 _MAX_WEIGHTS = 400_000  # beyond this, circuitsvis makes a browser hang

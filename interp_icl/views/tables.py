@@ -1,7 +1,9 @@
 """Tables as text, as JSON data and as CSV."""
 
 import math
+import numbers
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,31 @@ def visible(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
+def label_text(label: Any) -> str:
+    """A label, with no quotes around the text in a tuple."""
+    if isinstance(label, tuple):
+        return f"({', '.join(map(label_text, label))})"
+    return str(label)
+
+
+def cell_name(labels: Mapping[str, Any]) -> str:
+    """One label from each axis, as in ``gpt2, layer 3``. A number would say nothing without its axis."""
+    names = [
+        f"{axis} {label}" if isinstance(label, numbers.Number) else label_text(label)
+        for axis, label in labels.items()
+    ]
+    return ", ".join(names)
+
+
 def cell_text(value: Any) -> str:
     """A cell for people to read."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return "" if value != value else f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
-    return visible(str(value))
+        if math.isnan(value):
+            return ""
+        return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
+    return visible(label_text(value))
 
 
 def as_text(frame: pd.DataFrame) -> str:

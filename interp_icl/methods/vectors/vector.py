@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
 from interp_icl.checks import whole_number
@@ -18,19 +19,22 @@ from interp_icl.methods.vectors.soft_tokens import SoftTokens
 from interp_icl.models.anatomy import has_weights, require_bridge
 from interp_icl.models.writes import top_tokens
 from interp_icl.prompts.core import Prompts
-from interp_icl.results.base import Result
 from interp_icl.results.columns import difference_note, frame_of
 from interp_icl.results.heads import head_name
 from interp_icl.results.scores import SHUFFLED, ZERO_SHOT
+from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas
 
 WITH_VECTOR = "zero-shot + vector"
 CONTROL = "control: "
-RANDOM, WRONG_LABELS = f"{CONTROL}random ", f"{CONTROL}a vector from wrong labels"
+RANDOM = f"{CONTROL}random "
+WRONG_LABELS = f"{CONTROL}a vector from wrong labels"
 RANDOM_HEADS = f"{RANDOM}heads"
 CONSTANT = {False: f"{CONTROL}the commonest answer", True: f"{CONTROL}the mean answer"}
 """The name of the best single answer, by whether answers are numbers."""
 _ONLY_KIND = "carries only the kind of answer"
+_UNTESTED = "This vector was changed after its test. Score it with apply and icl.evaluate."
 _LEAST_ACCURACY = 0.1
 
 
@@ -48,7 +52,7 @@ class Injection(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ConceptVector(Result):
+class ConceptVector(PerPrompt):
     """A vector that stands in for demonstrations, and its scores on held-out queries.
 
     Attributes:
@@ -93,10 +97,10 @@ class ConceptVector(Result):
 
     def _require(self, model: Any) -> None:
         require_bridge(model)
-        own = self.settings["model"]
-        if not has_weights(model, self.fingerprint, own["dtype"]):
+        source = self.settings["model"]
+        if not has_weights(model, self.fingerprint, source["dtype"]):
             raise ValueError(
-                f"This vector is for {own['name']}, and {model.cfg.model_name} has other weights. "
+                f"This vector is for {source['name']}, and {model.cfg.model_name} has other weights. "
                 "Extract a vector from each model."
             )
 
@@ -149,6 +153,12 @@ class ConceptVector(Result):
     def __sub__(self, other: ConceptVector) -> ConceptVector:
         return self + -other
 
+    def to_xarray(self) -> xr.DataArray:
+        """The scores under each condition. Subtracting two vectors gives a vector, so use ``to_values``."""
+        if self.values is None:
+            raise ValueError(_UNTESTED)
+        return self._labelled(self.values, {"condition": self.conditions})
+
     def series(self) -> dict[str, Tensor]:
         return {} if self.values is None else dict(zip(self.conditions, self.values, strict=True))
 
@@ -164,23 +174,19 @@ class ConceptVector(Result):
             draws[RANDOM_HEADS] = heads.mean(0) + (heads - heads.mean(0)) / math.sqrt(len(heads) + 1)
         return draws
 
-    def _beats(self, condition: str, other: str) -> bool:
-        _, low, high = self.difference(condition, other)
-        return high < 0 if self.settings["lower_is_better"] else low > 0
-
     def _failure(self) -> str | None:
         if self.values is None:
-            return "This vector was changed after its test. Score it with apply and icl.evaluate."
-        most = f"{self.settings['prompts']['shots']}-shot"
-        low = self.summary.is_rate and self.series()[most].mean() < _LEAST_ACCURACY
-        if low or not self._beats(most, ZERO_SHOT):
+            return _UNTESTED
+        few_shot = f"{self.settings['prompts']['shots']}-shot"
+        too_low = self.summary.is_rate and self.series()[few_shot].mean() < _LEAST_ACCURACY
+        if too_low or not self._beats(few_shot, ZERO_SHOT):
             return (
                 "The model does not learn this task from examples either, so there is no concept to extract. "
                 "Do not rely on this vector."
             )
         rivals = [ZERO_SHOT, *(name for name in self.conditions if name.startswith(CONTROL))]
         unbeaten = [name for name in rivals if not self._beats(WITH_VECTOR, name)]
-        if WRONG_LABELS not in self.conditions and not self._beats(most, SHUFFLED):
+        if WRONG_LABELS not in self.conditions and not self._beats(few_shot, SHUFFLED):
             unbeaten.append(WRONG_LABELS)  # format 1 has no such vector, and this is the nearest evidence
         without_mapping = [name for name in unbeaten if name in (WRONG_LABELS, *CONSTANT.values())]
         if without_mapping and ZERO_SHOT not in unbeaten:
@@ -212,7 +218,7 @@ class ConceptVector(Result):
         if "labels_right" in self.settings:
             notes.append(f"Of the shuffled labels, {self.settings['labels_right']:.0%} stayed right.")
         if self.heads:
-            best = ", ".join(head_name((i, j)) for i, j in self.heads[:10])
+            best = ", ".join(head_name((layer, head)) for layer, head in self.heads[:10])
             notes.append(
                 f"It sums {len(self.heads)} heads, ranked on {self.settings['ranked on']} prompts: "
                 f"{best}{', ...' * (len(self.heads) > 10)}."
@@ -225,16 +231,16 @@ class ConceptVector(Result):
     def to_frame(self) -> pd.DataFrame:
         if self.values is None:
             return pd.DataFrame({"layer": [self.layer], "norm": [float(self.vector.norm())]})
-        draws = {self.conditions.index(name): own for name, own in self.random_draws().items()}
+        draws = {self.conditions.index(name): values for name, values in self.random_draws().items()}
         differences = self.summary.differences(self.values, self.conditions.index(WITH_VECTOR), draws)
         frame = frame_of(self.summary.level(self.values, "mean") | differences)
         frame.insert(0, "condition", self.conditions)
         return frame.rename(columns={"mean": self.settings["metric"]})
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         if self.values is None:
-            return figures.histogram(self.vector.flatten().numpy(), None, "coordinate")
-        frame = self.to_frame().rename(columns={self.settings["metric"]: "mean"})
-        return figures.whiskers(
-            frame.assign(measure=self.settings["metric"]), same_scale=False, base=WITH_VECTOR
-        )
+            figures.histogram(canvas, self.vector.flatten().numpy(), None, "coordinate")
+            return
+        metric = self.settings["metric"]
+        frame = self.to_frame().rename(columns={metric: "mean"}).assign(measure=metric)
+        figures.whiskers(canvas, frame, same_scale=False, base=WITH_VECTOR)

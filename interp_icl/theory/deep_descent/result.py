@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from interp_icl.results.base import Result
-from interp_icl.results.columns import frame_of
+from interp_icl.results.columns import evenly_spaced, frame_of
 from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -32,8 +33,8 @@ class Simulation(Result):
     @property
     def weights(self) -> list[Tensor]:
         """The updated matrices."""
-        shapes = [(b, a) for a, b in pairwise(self.settings["widths"])]
-        parts = self.trajectory[-1].split([a * b for a, b in shapes])
+        shapes = [(outputs, inputs) for inputs, outputs in pairwise(self.settings["widths"])]
+        parts = self.trajectory[-1].split([outputs * inputs for outputs, inputs in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     @property
@@ -57,12 +58,12 @@ class Simulation(Result):
         return frame_of({"step": torch.arange(len(moved)) + 1, "error": self.errors, "moved": moved})
 
     def shown(self) -> pd.DataFrame:
-        return self.to_frame().iloc[torch.linspace(0, len(self.errors) - 1, 6).long().unique().tolist()]
+        return evenly_spaced(self.to_frame())
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame()
         lines = {name: frame[[name] * 3].to_numpy() for name in ("error", "moved")}
         limits = max(frame["error"].min(), 1e-17) / 10, max(frame["moved"].max(), 1e-16) * 10
-        return figures.curves(
-            frame["step"].to_numpy(), lines, "step", "largest in a weight", log_range=limits
+        figures.curves(
+            canvas, frame["step"].to_numpy(), lines, "step", "largest in a weight", log_range=limits
         )

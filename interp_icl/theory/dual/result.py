@@ -5,12 +5,20 @@ from typing import ClassVar
 
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
-from interp_icl.results.base import Result
-from interp_icl.results.columns import frame_of
+from interp_icl.results import arrays, combining
 from interp_icl.results.heads import head_name
+from interp_icl.results.labels import Label, in_order
+from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
+from interp_icl.views.canvas import Canvas
+
+_MEASURES = (
+    "'update' is the norm of the demonstrations' part, over the sum of the two parts' norms. 'shift' "
+    "is the initial part's distance from the zero-shot output, over the sum of their norms."
+)
 
 
 def relative(difference: Tensor, reference: Tensor) -> Tensor:
@@ -19,8 +27,13 @@ def relative(difference: Tensor, reference: Tensor) -> Tensor:
     return (size / reference.double().norm(dim=-1)).where(size != 0, 0)
 
 
+def _share(vector: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """A vector's norm over the sum of two others'."""
+    return 1 / (1 / relative(vector, first) + 1 / relative(vector, second))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class DualModel(Result):
+class DualModel(PerPrompt):
     """Each head's dual model, at the last token. Through an MLP, a layer's heads count as one, numbered -1.
 
     Attributes:
@@ -54,46 +67,53 @@ class DualModel(Result):
         return f"The dual model of {self.settings['model']['name']}{through}"
 
     def notes(self) -> list[str]:
-        count, error = self.settings["features"], f"the largest relative error is {self.error.max():.1e}"
+        features = self.settings["features"]
+        error = f"the largest relative error is {self.error.max():.1e}"
         return [
-            f"With {count} random features, {error}. That measures the approximation of the softmax."
-            if count
+            f"With {features} random features, {error}. That measures the approximation of the softmax."
+            if features
             else f"With the exact kernel, {error}. That is an identity, and no evidence of learning.",
-            "'update' is the norm of the demonstrations' part, over the sum of the two parts' norms. 'shift' "
-            "is the initial part's distance from the zero-shot output, over the sum of their norms.",
+            _MEASURES,
             *super().notes(),
         ]
 
-    def _measures(self) -> dict[str, Tensor]:
-        """[group, prompt], where a group is a head or, if there are several layers, their mean in a layer."""
-        parts = {
-            "update": (self.updates.sum(2), self.updates.sum(2), self.initial),
-            "shift": (self.initial - self.zero_shot, self.initial, self.zero_shot),
+    def _remarks(self) -> list[str]:
+        return [_MEASURES, *super()._remarks()]
+
+    def _groups(self) -> tuple[str, list[Label]]:
+        """What a row of the table is, and each head's row: its layer if there are several, or else itself."""
+        layers: list[Label] = [layer for layer, _ in self.heads]
+        if len(set(layers)) > 1 or self.settings["through_mlp"]:
+            return "layer", layers
+        return "head", [head_name((layer, head)) for layer, head in self.heads]
+
+    def to_xarray(self) -> xr.DataArray:
+        """The error, update and shift of each head or, for several layers, their means in each layer."""
+        update = self.updates.sum(2)
+        measures = {
+            "error": self.error,
+            "update": _share(update, update, self.initial),
+            "shift": _share(self.initial - self.zero_shot, self.initial, self.zero_shot),
         }
-        found = {name: 1 / (1 / relative(a, b) + 1 / relative(a, c)) for name, (a, b, c) in parts.items()}
-        layer = torch.tensor(self.heads)[:, 0]
-        group = layer.unique(return_inverse=True)[1] if len(layer.unique()) > 1 else torch.arange(len(layer))
-        members = torch.nn.functional.one_hot(group).double().T
-        return {
-            k: members @ v.T / members.sum(1)[:, None] for k, v in ({"error": self.error} | found).items()
-        }
+        by_head = torch.stack(list(measures.values()))
+        axis, group_of_head = self._groups()
+        groups = in_order(group_of_head)
+        means = [by_head[..., [row == group for row in group_of_head]].mean(-1) for group in groups]
+        labels = {"measure": list(measures), axis: groups}
+        return self._labelled(torch.stack(means, 1), labels, quantity=("measure", list(measures)))
 
     def to_frame(self) -> pd.DataFrame:
-        measures, layers = self._measures(), sorted({layer for layer, _ in self.heads})
-        columns = {"error": measures.pop("error").mean(1)}
-        for name, values in measures.items():
-            columns |= self.summary.level(values, name, f"{name}_")
-        frame = frame_of(columns)
-        if len(layers) > 1 or self.settings["through_mlp"]:
-            frame.insert(0, "layer", layers)
-        else:
-            frame.insert(0, "head", [head_name((layer, head)) for layer, head in self.heads])
+        measures = self.to_xarray()
+        errors = arrays.table(combining.select(measures, {"measure": "error"}))
+        frame = errors.drop(columns=["low", "high"]).rename(columns={"mean": "error"})
+        for name in ("update", "shift"):
+            frame = frame.join(arrays.interval_columns(combining.select(measures, {"measure": name}), name))
         return frame
 
-    def plot(self) -> figures.Picture:
+    def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame()
         lines = {
             name: frame[[name, f"{name}_low", f"{name}_high"]].to_numpy() for name in ("update", "shift")
         }
-        ticks = [str(name) for name in frame.iloc[:, 0]]
-        return figures.curves(frame.index.to_numpy(), lines, frame.columns[0], "share", ticks=ticks)
+        axis = frame.columns[0]
+        figures.curves(canvas, frame.index.to_numpy(), lines, axis, "share", ticks=list(frame[axis].map(str)))
