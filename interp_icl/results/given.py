@@ -12,6 +12,7 @@ from torch import Tensor
 from interp_icl.results import arrays
 from interp_icl.results.arrays import PROMPT
 from interp_icl.results.labels import as_label
+from interp_icl.views.tables import label_text
 
 _DIGESTS = "asked", "digest"
 
@@ -99,16 +100,16 @@ def _taken_apart(array: xr.DataArray) -> tuple[np.ndarray, dict[str, Any], dict[
 
 
 def _query_ids(queries: Any, count: int) -> np.ndarray:
-    """A whole number for each label, which is the same in every result."""
+    """A whole number for each label, which is the same in every result with these labels."""
     labels = [as_label(query) for query in queries]
     if len(labels) != count:
         raise ValueError(f"queries needs one label for each of the {count} prompts, and has {len(labels)}.")
-    ids = [label if isinstance(label, int) else _hash(repr(label).encode()) for label in labels]
-    return np.array(ids, dtype=np.int64)
-
-
-def _hash(content: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(content) >> 1
+    if all(isinstance(label, int) for label in labels):
+        return np.array(labels, dtype=np.int64)
+    # The rank keeps the order in which ``interval`` resamples, and the hash tells one text from another.
+    texts = [label_text(label) for label in labels]
+    ranks = np.unique(texts, return_inverse=True)[1]
+    return ranks * 2**32 + [xxhash.xxh32_intdigest(text.encode()) for text in texts]
 
 
 def _facts_of_prompts(prompts: Any, count: int) -> dict[str, Any]:
@@ -123,7 +124,9 @@ def prompt_facts(description: Mapping[str, Any], queries: Tensor | None, count: 
     """What tells which prompts ``count`` values are for, given a result's ``settings["prompts"]``."""
     query_ids = np.arange(count) if queries is None else queries.numpy(force=True).astype(np.int64)
     # A result may keep only some of the prompts that it describes, such as a held-out half.
-    subset = "" if description.get("n") == count else f", part {_hash(query_ids.tobytes()):x}"
+    subset = (
+        "" if description.get("n") == count else f", part {xxhash.xxh3_64_hexdigest(query_ids.tobytes())}"
+    )
     digests = {name: f"{description[name]}{subset}" for name in _DIGESTS if description.get(name)}
     return digests | {"query_id": (PROMPT, query_ids)}
 

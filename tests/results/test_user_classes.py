@@ -53,7 +53,7 @@ def test_a_class_is_found_after_a_move_but_never_imported(tmp_path, monkeypatch)
     for folder, kind in {"moved": "__main__:Norms", "unknown": "their_module:Theirs"}.items():
         storage.write_result(tmp_path / folder, {"norms": torch.ones(1, 2)}, {"kind": kind, "fields": {}})
     assert type(icl.load_result(tmp_path / "moved")) is Norms
-    with pytest.raises(ValueError, match="Theirs, a user's own class.*Define or import"):
+    with pytest.raises(ValueError, match=r"Theirs, a user's own class.*Define or import"):
         icl.load_result(tmp_path / "unknown")
     assert "their_module" not in sys.modules
 
