@@ -13,7 +13,6 @@ import transformers as hf
 
 import interp_icl as icl
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sources import activations
 from interp_icl.engine.writes import head_writes
 
 VOCABULARY = 600
@@ -303,7 +302,7 @@ def ablation(model, oracle, layer, tolerance):
 
 def writes(model, oracle, layer, tolerance):
     prompt, engine = prompts_for(model)[2], Engine(model)
-    z, attn_out = activations(engine, prompt, [("z", layer), ("attn_out", layer)], prompt.select("last"))
+    z, attn_out = engine.record(prompt, [("z", layer), ("attn_out", layer)], prompt.select("last"))
     expected = oracle.written(prompt, layer)
     tiny.close(head_writes(model, layer, z, attn_out).sum(1)[0], expected, tolerance * float(expected.norm()))
     return engine.describe(prompt)["path"]

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
 
 import interp_icl as icl
 from interp_icl.cli.app import main
@@ -31,6 +32,7 @@ def commands(page):
 def in_a_folder_with_pairs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "interp_icl/tasks/data/antonym.csv", "pairs.csv")
+    Path("contrast.csv").write_text(tiny.contrast_table().to_csv(index=False))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import pandas as pd
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -83,6 +84,30 @@ def prompts(model, n=4, shots=2, **options):
     return icl.TextTask.builtin("antonym").prompts(model, n=n, shots=shots, **options)
 
 
+def contrast_table(n=12):
+    """Clean and corrupted texts whose answers and foils have one token or several."""
+    words = [word for pair in icl.TextTask.builtin("antonym").pairs[: 2 * n] for word in pair]
+    rows = [
+        (f"If {first} met {second}, {second} was", f"If {first} met {second}, {third} was", first, second)
+        for first, second, third in zip(words[::4], words[1::4], words[2::4], strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["clean", "corrupted", "answer", "foil"])
+
+
+def contrast(model, n=6, **options):
+    table = contrast_table(n)
+    foils = [f" {foil}" for foil in table["foil"]]
+    return [
+        icl.free_text_prompts(
+            model,
+            [[text, f" {answer}"] for text, answer in zip(texts, table["answer"], strict=True)],
+            foils=foils,
+            **options,
+        )
+        for texts in (table["clean"], table["corrupted"])
+    ]
+
+
 @torch.no_grad()
 def plain_logprob(model, prompts, hooks=lambda index: []):
     """Each prompt alone, through ``run_with_hooks``."""
@@ -118,3 +143,12 @@ def all_heads(model):
 
 def close(actual, expected, tolerance=2e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True, check_dtype=False)
+
+
+@torch.no_grad()
+def cached(model, prompts, index, name):
+    """One prompt's activation at a hook [pos, ...], from a plain pass."""
+    kept = []
+    tokens = prompts.inputs[index : index + 1, : prompts.lengths[index]]
+    model.run_with_hooks(tokens, fwd_hooks=[(name, lambda x, hook: kept.append(x[0].clone()))])
+    return kept[0]

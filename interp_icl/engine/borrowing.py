@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from transformer_lens.hook_points import HookPoint
 from transformers.activations import GELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from interp_icl.engine.sites import SITES, Place
 from interp_icl.models.kernels import frozen_linear, linear
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
@@ -46,13 +47,13 @@ def evaluating(modules: list[nn.Module]) -> Iterator[None]:
 @contextmanager
 def replaced(forwards: Forwards) -> Iterator[None]:
     """Stand in for the ``forward`` of some modules."""
-    own = {module: vars(module).get("forward") for module in forwards}
+    originals = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
         yield
     finally:
-        for module, previous in own.items():
+        for module, previous in originals.items():
             vars(module).pop("forward", None)
             if previous is not None:
                 vars(module)["forward"] = previous
@@ -82,13 +83,13 @@ def hooked(hooks: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[No
 @contextmanager
 def unhooked(modules: list[nn.Module]) -> Iterator[None]:
     """Put the caller's TransformerLens hooks aside, for a pass that is no part of their analysis."""
-    own = {point: point._forward_hooks for point in modules if isinstance(point, HookPoint)}
+    put_aside = {point: point._forward_hooks for point in modules if isinstance(point, HookPoint)}
     try:
-        for point in own:
+        for point in put_aside:
             point._forward_hooks = OrderedDict()
         yield
     finally:
-        for point, hooks in own.items():
+        for point, hooks in put_aside.items():
             point._forward_hooks = hooks
 
 
@@ -128,8 +129,9 @@ def faster_forwards(modules: list[nn.Module], training: bool = False) -> Forward
     return forwards
 
 
-def fused_forwards(modules: list[nn.Module]) -> Forwards:
-    """As ``faster_forwards``, and also merge steps. That skips hook points inside norms and MLPs."""
+def fused_forwards(modules: list[nn.Module], places: Iterable[Place] = ()) -> Forwards:
+    """As ``faster_forwards``, and also merge steps. That skips hook points, but none of ``places``."""
+    may_fuse_mlps = all(SITES[site].survives_fusing for site, _ in places)
     forwards = dict(faster_forwards(modules))
     for module in modules:
         inner = module._modules.get("_original_component")
@@ -139,7 +141,7 @@ def fused_forwards(modules: list[nn.Module]) -> Forwards:
             forwards[module] = inner.forward
         elif type(inner).__name__ in ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"):
             forwards[module] = partial(_rms_norm, inner)
-        elif type(inner).__name__ in ("GPT2MLP", "GPTJMLP", "GPTNeoXMLP"):
+        elif may_fuse_mlps and type(inner).__name__ in ("GPT2MLP", "GPTJMLP", "GPTNeoXMLP"):
             first, activation = getattr(module, "in").original_component, inner.get_submodule("act")
             if first in forwards and (form := _GELU_FORMS.get(type(activation))):
                 forwards |= {

@@ -3,16 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
 from typing import Any, ParamSpec, TypedDict, TypeVar, get_args, get_type_hints
 
 import numpy as np
+from torch import Tensor
 
 from interp_icl.checks import MAX_SEED, whole_number
+from interp_icl.engine.binding import KnownMeans
 from interp_icl.engine.borrowing import own_precision
+from interp_icl.engine.jobs.identity import weights_key
 from interp_icl.engine.jobs.planning import Options
 from interp_icl.models.anatomy import require_bridge
-from interp_icl.prompts.core import require_prompts
+from interp_icl.prompts.core import Role, require_prompts
+from interp_icl.prompts.selection import name_or_mask
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -44,6 +49,31 @@ def run_options(options: Any) -> RunOptions:
     return chosen
 
 
+@dataclass
+class Call:
+    """What the passes of one public call share, with those of the analyses that it calls in turn.
+
+    Attributes:
+        first_roles: For each model, the roles of the first prompts that it ran. Later ones may be controls.
+    """
+
+    first_roles: dict[Any, Tensor] = field(default_factory=dict)
+    means: KnownMeans = field(default_factory=dict)
+    _weights_keys: dict[Any, str] = field(default_factory=dict)
+
+    def weights_key(self, model: Any) -> str:
+        if model not in self._weights_keys:
+            self._weights_keys[model] = weights_key(model)
+        return self._weights_keys[model]
+
+
+_call: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+def present_call() -> Call:
+    return _call.get() or Call()
+
+
 def analysis(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Mark a public analysis. It refuses a wrong model, prompts or seed by name, and shows every keyword."""
     signature = _spelt_out(function)
@@ -54,8 +84,12 @@ def analysis(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
         positional = [_checked(name, value) for name, value in zip(names, args, strict=False)]
         keywords = {name: _checked(name, value) for name, value in kwargs.items()}
         signature.bind(*args, **kwargs)
-        with own_precision():
-            return function(*positional, **keywords)
+        token = _call.set(present_call())
+        try:
+            with own_precision():
+                return function(*positional, **keywords)
+        finally:
+            _call.reset(token)
 
     vars(checked).update(__signature__=signature, is_analysis=True)
     return checked
@@ -82,6 +116,9 @@ def _checked(name: str, value: Any) -> Any:
         require_bridge(value)
     elif name == "prompts" or (name in ("reference", "tuning") and value is not None):
         require_prompts(name, value)
+        return value.numbered()
+    elif name == "positions" and isinstance(value, Role):
+        return name_or_mask(value)
     elif name == "seed":
         return whole_number("seed", value, 0, MAX_SEED)
     return value.item() if isinstance(value, np.generic) else value

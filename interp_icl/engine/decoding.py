@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp_icl.engine.batches import Batch
 from interp_icl.engine.borrowing import fused_forwards, hooked, replaced
 from interp_icl.engine.fast.blocks import unembed
-from interp_icl.engine.fast.layers import UNHOOKED, Layers
-from interp_icl.engine.fast.packing import Layout, Work, shared_prefix
+from interp_icl.engine.fast.layers import Layers
+from interp_icl.engine.fast.packing import LayerWork, Layout, shared_prefix
 from interp_icl.engine.jobs.dispatch import Found, Piece
-from interp_icl.engine.placement import Batch, Editor
+from interp_icl.engine.placement import Editor
 from interp_icl.engine.readouts import NEXT_TOKEN, largest
 from interp_icl.engine.runner import Engine
 from interp_icl.models.anatomy import rope_switch
@@ -26,21 +27,17 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
     # Under a scheme of the caller's, a new token might change the earlier ones.
     named = all(scheme in SCHEMES.values() for scheme in prompts.schemes)
 
-    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+    def decode(piece: Piece, advance: Callable[[float], None]) -> Found:
         editor = Editor(engine.model, Batch(whole, piece.ids), engine.standing, [], None)
-        with replaced(fused_forwards(engine.modules)), hooked(editor.hooks(skip=UNHOOKED)):
+        with replaced(fused_forwards(engine.modules, editor.places)), hooked(editor.hooks(packed=True)):
             tokens = _decoded(editor, count, advance)
         editor.finish()
         return Found(tokens[None])
 
-    with engine.borrowed(whole, engine.standing):
-        if (
-            named
-            and rope_switch(engine.model) is None
-            and engine.obstacle(whole, engine.standing, None) is None
-        ):
-            batches = engine.planner.decoding(whole)
-            return engine.dispatch(whole, map(Piece, batches), work, "generation")[0]
+    can_cache = named and rope_switch(engine.model) is None
+    if can_cache and engine.obstacle(whole, engine.standing, None) is None:
+        return engine.run(whole, map(Piece, engine.planner.decoding(whole)), decode, "generation")[0]
+    engine.check(whole, [])
     new = torch.empty(len(prompts), 0, dtype=torch.long)
     for _ in range(count):
         new = torch.cat([new, engine.score(continued(prompts, new), [], NEXT_TOKEN).T], 1)
@@ -49,14 +46,15 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
 
 def _decoded(editor: Editor, count: int, advance: Callable[[float], None]) -> Tensor:
     """The batch's prompts end in ``count - 1`` placeholders, which are filled in one by one."""
-    batch, prompts, depth = editor.batch, editor.batch.prompts, len(editor.model.blocks)
+    batch, prompts = editor.batch, editor.batch.prompts
+    depth = len(editor.model.blocks)
     layout = Layout(batch, min(shared_prefix(batch, editor.all_edits), int(prompts.last.min())))
     after = (torch.arange(batch.width) - prompts.last[:, None]).where(prompts.real, count)
     inputs, tokens = prompts.inputs.clone(), []
     cache: list[Any] = [[] for _ in range(depth)]
     for step in range(count):
         new, known = after.clamp(min=0) == step, after <= step
-        works = Work(layout, new, new, known), Work(layout, new, after == step, known)
+        works = LayerWork(layout, new, new, known), LayerWork(layout, new, after == step, known)
         layers = Layers(editor, layout, inputs, works[0].rows)
         hidden = layers.blocks.embedded
         for layer in range(depth):

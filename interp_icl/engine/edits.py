@@ -4,57 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-import reprlib
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, get_args
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.engine.sites import SITES, Place, heads_at, hook_point, is_live
+from interp_icl.engine.sites import SITES, Place, heads_at, hook_point, is_live, neuron_count
+from interp_icl.engine.values import From, Mean, Value, as_value, value_name
 from interp_icl.models.anatomy import require_bridge, uses_softmax
-from interp_icl.prompts.core import Positions, Prompts, digest, positions_name
+from interp_icl.prompts.core import Positions, Prompts, positions_name
+from interp_icl.prompts.selection import name_or_mask
 
-
-class Lookup(NamedTuple):
-    """A value for each token of a batch: ``tables[place][slots[prompt, pos]]`` is [head, width]."""
-
-    tables: dict[Place, Tensor]
-    slots: Tensor
-
-
-class Source(ABC):
-    """Values that differ from token to token. They are looked up a batch at a time, to bound memory."""
-
-    @abstractmethod
-    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
-        """The values for the ``needed`` tokens of ``batch``, which is the prompts numbered ``ids``."""
-
-    @abstractmethod
-    def identity(self) -> Any:
-        """What decides the values, for ``job_key``."""
-
-    def replacing(self, place: Place, slots: Tensor, old: Tensor) -> None:  # noqa: B027
-        """Told of the activations [variant, token, head, width] that these slots' values are applied to."""
-
-
-def _as_value(value: Any) -> float | Tensor | Source:
-    """Arrays and lists become tensors, so that an edit is known by all of its numbers."""
-    if isinstance(value, Tensor | Source):
-        return value
-    array = np.array(value)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(
-            f"An edit's value must be a number or an array of numbers, not {reprlib.repr(value)}."
-        )
-    return torch.from_numpy(array) if array.ndim else float(array)
+Operation = Literal["set", "add", "scale"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,32 +30,49 @@ class Edit:
 
     Attributes:
         site: ``resid_pre``, ``q``, ``k``, ``v``, ``scores``, ``pattern``, ``z``, ``attn_out``,
-            ``mlp_out`` or ``resid_post``. Queries and keys are edited before rotary embedding.
+            ``resid_mid``, ``mlp_pre``, ``mlp_post``, ``mlp_out`` or ``resid_post``. Queries and keys are
+            edited before rotary embedding.
         heads: The heads to change; all by default. At ``k`` and ``v`` they are key-value heads.
-        positions: A role, or a boolean mask [prompt, pos].
+        positions: A name that ``Prompts.select`` takes, or a boolean mask [prompt, pos].
         operation: ``set``, ``add`` or ``scale``.
-        value: A number, or a tensor [width] or [every head of the layer, width].
+        value: A number; a tensor [width] or [every head, width], with a first axis of prompts if each has
+            its own; ``From(other)``; ``Mean(other)``; or a function of the selected activations [token, ...]
+            that treats each token alone.
         keys: At ``scores`` and ``pattern``, the key positions to change. Hidden keys stay hidden.
+        neurons: At ``mlp_pre`` and ``mlp_post``, the neurons to change; all by default.
     """
 
     site: str
     layer: int
     heads: Sequence[int] | None = None
     positions: Positions = "all"
-    operation: str = "set"
-    value: float | Tensor | Source = 0.0
+    operation: Operation = "set"
+    value: Value = 0.0
     keys: Positions | None = None
+    _: KW_ONLY
+    neurons: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         one_of("site", self.site, SITES)
-        one_of("operation", self.operation, ("set", "add", "scale"))
-        object.__setattr__(self, "value", _as_value(self.value))
-        if SITES[self.site].has_keys and not isinstance(self.value, int | float):
+        one_of("operation", self.operation, get_args(Operation))
+        tidied = {
+            "layer": whole_number("layer", self.layer, 0),
+            "heads": _unit_numbers("heads", self.heads),
+            "neurons": _unit_numbers("neurons", self.neurons),
+            "positions": name_or_mask(self.positions),
+            "keys": None if self.keys is None else name_or_mask(self.keys),
+            "value": as_value(self.value),
+        }
+        vars(self).update(tidied)
+        site = SITES[self.site]
+        if site.has_keys and not isinstance(self.value, float):
             raise ValueError(f"An edit of {self.site} takes a number as its value.")
-        if not SITES[self.site].has_keys and self.keys is not None:
+        if self.keys is not None and not site.has_keys:
             raise ValueError("keys= applies only to edits of scores or pattern.")
-        if self.heads is not None and (not isinstance(self.heads, Sequence) or not self.heads):
-            raise ValueError(f"heads must be a non-empty list of head numbers, not {self.heads!r}.")
+        if self.neurons is not None and site.unit != "neuron":
+            raise ValueError("neurons= applies only to edits of mlp_pre or mlp_post.")
+        if self.heads is not None and site.unit == "neuron":
+            raise ValueError(f"{self.site} has no heads. Choose its units with neurons=.")
 
     @property
     def place(self) -> Place:
@@ -99,6 +83,23 @@ class Edit:
         """Whether it takes keys out of a softmax, which is the same as masking them."""
         return self.site == "scores" and self.operation != "scale" and bool(self.value == -math.inf)
 
+    @property
+    def has_value_for_each_prompt(self) -> bool:
+        if not isinstance(self.value, Tensor):
+            return False
+        return self.value.ndim > 2 or (
+            self.value.ndim == 2 and not SITES[self.site].has_heads and len(self.value) > 1
+        )
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether the engine must ready its value for some prompts before it can be applied."""
+        return isinstance(self.value, From | Mean) or self.has_value_for_each_prompt
+
+    @property
+    def has_mask(self) -> bool:
+        return isinstance(self.positions, Tensor) or isinstance(self.keys, Tensor)
+
     def check(self, model: Any) -> None:
         """Refuse an edit that this model cannot take."""
         whole_number("layer", self.layer, 0, len(model.blocks) - 1)
@@ -107,47 +108,72 @@ class Edit:
             raise ValueError(f"TransformerLens ignores edits of {self.site} on {model.cfg.architecture}.")
         if self.hides and not uses_softmax(model):
             raise ValueError("This model's attention has no softmax. To hide keys, set their scores to 0.")
-        for head in self.heads or ():
-            whole_number(
-                f"A head at {self.site} of layer {self.layer}", head, 0, heads_at(model, self.place) - 1
-            )
+        if self.heads:
+            subject = f"A head at {self.site} of layer {self.layer}"
+            whole_number(subject, max(self.heads), 0, heads_at(model, self.place) - 1)
+        if self.neurons:
+            subject = f"A neuron of layer {self.layer}"
+            whole_number(subject, max(self.neurons), 0, neuron_count(model, self.layer) - 1)
 
     def __str__(self) -> str:
-        heads = "" if self.heads is None else f", heads {list(self.heads)}"
-        where = f"at {positions_name(self.positions)} positions"
-        where += "" if self.keys is None else f", to {positions_name(self.keys)} keys"
-        value = f" ({self.value:g})" if isinstance(self.value, int | float) else ""
-        value = f" (tensor {digest(self.value)[:8]})" if isinstance(self.value, Tensor) else value
-        return f"{self.operation}{value} {self.site} in layer {self.layer}{heads}, {where}"
+        value = value_name(self.value)
+        action = f"{self.operation} ({value})" if value else self.operation
+        parts = [f"{action} {self.site} in layer {self.layer}"]
+        if self.heads is not None:
+            parts.append(f"heads {list(self.heads)}")
+        if self.neurons is not None:
+            parts.append(f"neurons {list(self.neurons)}")
+        parts.append(f"at {positions_name(self.positions)} positions")
+        if self.keys is not None:
+            parts.append(f"to {positions_name(self.keys)} keys")
+        return ", ".join(parts)
+
+
+def _unit_numbers(name: str, given: Any) -> list[int] | None:
+    if given is None:
+        return None
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    try:
+        numbers = [operator.index(None if isinstance(unit, bool) else unit) for unit in listed]  # type: ignore[arg-type]
+    except TypeError:
+        numbers = []
+    if not numbers or min(numbers) < 0 or len(set(numbers)) < len(numbers):
+        raise ValueError(f"{name} must be a non-empty list of distinct numbers from 0, not {given!r}.")
+    return numbers
 
 
 Variant = Sequence[Edit]
 """Edits that are made together, in order."""
 
 
+def resized(mask: Tensor, version: Prompts) -> Tensor:
+    """A mask over some prompts, cut or padded for a version of them that has other answers."""
+    return F.pad(mask, (0, version.roles.shape[1] - mask.shape[1]))
+
+
 def fitted(variants: Sequence[Variant], prompts: Prompts, version: Prompts) -> Sequence[Variant]:
-    """Edits of ``prompts``, with their masks cut or padded for a version that has other answers."""
-    extra = version.roles.shape[1] - prompts.roles.shape[1]
-    if not extra:
+    """Edits of ``prompts``, with their masks ``resized`` for a version."""
+    if version.roles.shape == prompts.roles.shape:
         return variants
 
     @functools.cache  # edits that share a mask are run together
-    def resized(where: Any) -> Any:
-        return F.pad(where, (0, extra)) if isinstance(where, Tensor) else where
+    def fitting(selection: Any) -> Any:
+        return resized(selection, version) if isinstance(selection, Tensor) else selection
 
-    return [
-        [replace(e, positions=resized(e.positions), keys=resized(e.keys)) for e in own] for own in variants
-    ]
+    def fitted_edit(edit: Edit) -> Edit:
+        return replace(edit, positions=fitting(edit.positions), keys=fitting(edit.keys))
+
+    return [[fitted_edit(edit) for edit in variant] for variant in variants]
 
 
 @dataclass
-class _Standing:
+class _Block:
     model: Any
     edits: Variant
     fired: bool = False
 
 
-_standing: ContextVar[tuple[_Standing, ...]] = ContextVar("standing_edits", default=())
+_open_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("editing_blocks", default=())
 
 
 @contextmanager
@@ -159,23 +185,27 @@ def editing(model: Any, *edits: Edit) -> Iterator[None]:
     """
     require_bridge(model)
     for edit in edits:
+        if not isinstance(edit, Edit):
+            raise ValueError(
+                f"editing takes icl.Edit objects, not a {type(edit).__name__}. Unpack a list with *."
+            )
         edit.check(model)
-    entry = _Standing(model, edits)
-    token = _standing.set((*_standing.get(), entry))
+    block = _Block(model, edits)
+    token = _open_blocks.set((*_open_blocks.get(), block))
     try:
         yield
     finally:
-        _standing.reset(token)
-    if edits and not entry.fired:
+        _open_blocks.reset(token)
+    if edits and not block.fired:
         raise RuntimeError(
             f"The edit '{edits[0]}' never fired: no analysis of this model ran inside the block. "
             "Edits apply to icl.evaluate and the other analyses, not to direct calls of the model."
         )
 
 
-def standing_edits(model: Any, *, firing: bool = False) -> list[Edit]:
-    """The edits of all open ``editing`` blocks on this model."""
-    entries = [entry for entry in _standing.get() if entry.model is model]
-    for entry in entries:
-        entry.fired |= firing
-    return [edit for entry in entries for edit in entry.edits]
+def standing_edits(model: Any, *, firing: bool = False) -> list[Variant]:
+    """The edits of each open ``editing`` block on this model, the outermost first."""
+    blocks = [block for block in _open_blocks.get() if block.model is model]
+    for block in blocks:
+        block.fired |= firing
+    return [block.edits for block in blocks]

@@ -2,31 +2,41 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
-from interp_icl.engine.edits import Edit, fitted
+from interp_icl.engine.edits import Edit, fitted, resized
 from interp_icl.engine.finite import require_finite
 from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.metrics import Metric
-from interp_icl.engine.placement import Batch, Editor, Reads
+from interp_icl.engine.placement import Editor
 from interp_icl.engine.plain import forward
 from interp_icl.engine.readouts import Readout, Scored, widen
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sites import Place, heads_at
+from interp_icl.engine.sites import SITES, Place, heads_at
 from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Prompts
 
 
-class _Tapping(Editor):
-    """Keeps the activation at each place that is read, as a node of the autograd graph."""
+class Slopes(NamedTuple):
+    """One batch's values [prompt], with activations and gradients in the shapes of their hook points."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    batch: Batch
+    values: Tensor
+    activations: dict[Place, Tensor]
+    gradients: dict[Place, Tensor]
+
+
+class _Tapping(Editor):
+    """Keeps the activation at some places, as a node of the autograd graph."""
+
+    def __init__(self, engine: Engine, batch: Batch, tapped: Sequence[Place]) -> None:
+        super().__init__(engine.model, batch, engine.standing, [], Reads(tapped, "last", lambda *_: None))
         self.taps: dict[Place, Tensor] = {}
 
     def visit(self, place: Place, tensor: Tensor) -> Tensor:
@@ -37,25 +47,27 @@ class _Tapping(Editor):
         return tensor
 
 
-def gradients(
+def backward(
     engine: Engine,
     prompts: Prompts,
     places: Sequence[Place],
     readout: Readout,
-    summarise: Callable[[Batch, Tensor, dict[Place, Tensor], list[dict[Place, Tensor]]], Tensor],
+    summarise: Callable[[Slopes], Found],
     about: Any = None,
+    reads: Reads | None = None,
+    *,
+    journal: bool = False,
 ) -> Tensor:
-    """``summarise(batch, metric values, activations, gradients)`` of all batches, each [prompt, ...].
+    """The values [row, prompt, ...] that ``summarise`` makes of each batch. Parameters get no gradient.
 
-    There is one dict of gradients for each number that the metric gives per prompt. Activations and
-    gradients have the shape of their hook point. Parameters get no gradient.
+    Whatever else it keeps goes to ``reads.receive``.
     """
-    model, reads = engine.model, Reads(places, "last", lambda *_: None)
+    model = engine.model
     engine.note_plain("gradients take a whole backward pass")
 
-    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+    def differentiate(piece: Piece, advance: Callable[[float], None]) -> Found:
         batch = Batch(prompts, piece.ids)
-        editor = _Tapping(model, batch, engine.standing, [], reads)
+        editor = _Tapping(engine, batch, places)
         recomputed = () if engine.planner.keeps_all_blocks(batch.prompts) else model.blocks
         blocks = {block: partial(checkpoint, block.forward, use_reentrant=False) for block in recomputed}
         with torch.enable_grad(), replaced({**faster_forwards(engine.modules), **blocks}):
@@ -63,26 +75,39 @@ def gradients(
             editor.finish()
             if not values.requires_grad:
                 raise ValueError("The metric is not differentiable.")
-            totals, taps = values.reshape(len(values), -1).sum(0).unbind(), dict(editor.taps)
+            taps = dict(editor.taps)
             with hooked(editor.hooks()):  # for the blocks that are computed again
-                found = [
-                    torch.autograd.grad(t, [*taps.values()], retain_graph=t is not totals[-1]) for t in totals
-                ]
-        activations = {place: tap.detach().to(values.device) for place, tap in taps.items()}
-        slopes = [
-            {place: grad.to(values.device) for place, grad in zip(taps, own, strict=True)} for own in found
-        ]
+                gradients = torch.autograd.grad(values.sum(), [*taps.values()], materialize_grads=True)
         advance(1)
         require_finite(values, "The metric's values")
-        summary = summarise(batch, values.detach(), activations, slopes)
-        require_finite(summary, "The gradients")
-        return Found(summary.cpu()[None])
+        summary = summarise(
+            Slopes(
+                batch,
+                values.detach(),
+                {place: tap.detach().to(values.device) for place, tap in taps.items()},
+                {place: gradient.to(values.device) for place, gradient in zip(taps, gradients, strict=True)},
+            )
+        )
+        for part in (summary.values, *(summary.kept or {}).values()):
+            require_finite(part, "The gradients")
+        return summary._replace(values=summary.values.cpu())
 
-    with engine.borrowed(prompts, engine.standing):
-        batches = engine.planner.plain(prompts, len(model.blocks), reads)
-        return engine.dispatch(prompts, map(Piece, batches), work, (places, about), metric=readout.identity)[
-            0
-        ]
+    engine.check(prompts, [])
+    batches = engine.planner.plain(prompts, len(model.blocks), Reads(places, "all", lambda *_: None))
+    return engine.run(
+        prompts,
+        map(Piece, batches),
+        differentiate,
+        (places, about),
+        metric=readout.identity,
+        reads=reads,
+        journal=journal,
+    )
+
+
+def require_smooth(metric: Metric) -> None:
+    if not metric.smooth:
+        raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
 
 
 def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: Metric) -> Tensor:
@@ -90,44 +115,113 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
 
     Each edit covers a whole layer and gives one row for each of its heads. Row 0 is the exact metric.
     """
-    if not metric.smooth:
-        raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
-    model = engine.model
+    require_smooth(metric)
+    [edits] = engine.bound(prompts, [edits])
 
-    def estimates(
-        edits: Sequence[Edit],
-        batch: Batch,
-        values: Tensor,
-        seen: dict[Place, Tensor],
-        grads: list[dict[Place, Tensor]],
-    ) -> Tensor:
-        editor = Editor(model, batch, [], [edits], None)
+    def estimates(edits: Sequence[Edit], slopes: Slopes) -> Found:
+        batch, values = slopes.batch, slopes.values
+        editor = Editor(engine.model, batch, [], [edits], None)
         editor.focus(range(1), torch.arange(batch.prompts.roles.numel()))
         rows = [values[None]]
-        for place, activation in seen.items():
+        for place, activation in slopes.activations.items():
             change = widen(editor.visit(place, activation)) - widen(activation)
-            shape = (len(values), batch.width, heads_at(model, place), -1)
-            slopes = torch.stack([(change * grad[place]).reshape(shape).sum((1, 3)).T for grad in grads], -1)
-            rows.append(values + slopes.reshape(-1, *values.shape))
-        return torch.cat(rows).transpose(0, 1)
+            by_head = (change * slopes.gradients[place]).reshape(
+                len(values), batch.width, heads_at(engine.model, place), -1
+            )
+            rows.append(values + by_head.sum((1, 3)).T)
+        return Found(torch.cat(rows).T[None])
 
     def run(version: Prompts, readout: Readout) -> Tensor:
-        [own] = fitted([edits], prompts, version)
-        engine.check(version, own)
-        places = [edit.place for edit in own]
-        return gradients(engine, version, places, readout, partial(estimates, own), own).transpose(0, 1)
+        [for_version] = fitted([edits], prompts, version)
+        engine.check(version, for_version)
+        places = [edit.place for edit in for_version]
+        return backward(engine, version, places, readout, partial(estimates, for_version), for_version)[0].T
 
     return metric.measure(run, prompts)
 
 
+def token_gradients(
+    engine: Engine,
+    prompts: Prompts,
+    places: Sequence[Place],
+    wanted: Tensor,
+    metric: Metric,
+    add: Callable[[Tensor, dict[Place, Tensor]], None],
+) -> None:
+    """Give ``add`` the slots of some ``wanted`` tokens, and terms of their gradients [token, head, width].
+
+    A metric that compares answers of several tokens takes a pass for each. Its gradient is then the sum of
+    theirs, each weighted as the metric depends on that pass.
+    """
+    require_smooth(metric)
+    slots = (wanted.flatten().cumsum(0) - 1).view_as(wanted)
+    for version, readout, weights in _weighted_passes(engine, prompts, metric):
+        shared = resized(wanted, version) & _same_tokens(prompts, version)
+        added = torch.zeros(len(prompts), dtype=torch.bool)  # a resumed job may bring a prompt twice
+
+        def at_tokens(slopes: Slopes, shared: Tensor = shared, weights: Tensor = weights) -> Found:
+            batch, kept = slopes.batch, {}
+            selected = batch.select(shared)
+            factors = weights[batch.ids][selected.nonzero()[:, 0], None, None].to(slopes.values)
+            for place, gradient in slopes.gradients.items():
+                by_token = gradient.transpose(1, 2) if SITES[place[0]].has_keys else gradient
+                rows = by_token.reshape(*selected.shape, heads_at(engine.model, place), -1)[selected]
+                kept[place] = factors * rows
+            return Found(slopes.values[None], kept)
+
+        def receive(
+            batch: Batch, terms: dict[Place, Tensor], shared: Tensor = shared, added: Tensor = added
+        ) -> None:
+            row, position = batch.select(shared).nonzero().T
+            is_new = ~added[batch.ids[row]]
+            add(
+                slots[batch.ids[row], position][is_new],
+                {place: rows[is_new] for place, rows in terms.items()},
+            )
+            added[batch.ids] = True
+
+        backward(
+            engine, version, places, readout, at_tokens, weights, Reads(places, shared, receive), journal=True
+        )
+
+
+def _weighted_passes(
+    engine: Engine, prompts: Prompts, metric: Metric
+) -> list[tuple[Prompts, Readout, Tensor]]:
+    """The passes that a metric takes, each with the metric's slope in that pass's value [prompt]."""
+    if (readout := metric.readout(prompts)) is not None:
+        return [(prompts, readout, torch.ones(len(prompts)))]
+    passes = []
+
+    def run(version: Prompts, readout: Readout) -> Tensor:
+        passes.append((version, readout, engine.score(version, [], readout).clone().requires_grad_()))
+        return passes[-1][2]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        total = metric.measure(run, prompts).sum()
+        slopes = torch.autograd.grad(total, [values for *_, values in passes])
+    weighted = zip(passes, slopes, strict=True)
+    return [(version, readout, slope[0]) for (version, readout, _), slope in weighted if slope.any()]
+
+
+def _same_tokens(prompts: Prompts, version: Prompts) -> Tensor:
+    """How far a version with other answers has the same tokens as the prompts [prompt, pos]."""
+    width = min(prompts.roles.shape[1], version.roles.shape[1])
+    equal = (prompts.inputs[:, :width] == version.inputs[:, :width]).reshape(len(prompts), width, -1).all(2)
+    return resized(equal.cumprod(1).bool(), version) & version.real
+
+
 def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tensor]:
     """A small model's predictions [prompt], and their gradients with respect to the query [prompt, dim]."""
-    network, place = engine.model.original_model, ("resid_pre", 0)
-    reading = engine.model.embed.original_component.weight.detach()[:, : network.reader.dim]
+    place = "resid_pre", 0
+    reading = engine.model.embed.original_component.weight.detach()[
+        :, : engine.model.original_model.reader.dim
+    ]
 
-    def joined(batch: Batch, values: Tensor, _: Any, grads: list[dict[Place, Tensor]]) -> Tensor:
-        return torch.cat([values[:, None], grads[0][place][batch.select("last")] @ reading], 1)
+    def joined(slopes: Slopes) -> Found:
+        at_query = slopes.gradients[place][slopes.batch.select("last")]
+        return Found(torch.column_stack([slopes.values, at_query @ reading])[None])
 
     prediction = Readout("prediction", lambda outputs, _: outputs.whole[..., 0])
-    found = gradients(engine, prompts, [place], prediction, joined).double()
-    return found[:, 0], found[:, 1:]
+    columns = backward(engine, prompts, [place], prediction, joined)[0].double()
+    return columns[:, 0], columns[:, 1:]

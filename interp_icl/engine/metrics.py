@@ -1,14 +1,17 @@
-"""Metrics: one number for each prompt, and what analyses need to know about that number."""
+"""Metrics: a number for each prompt, and what analyses need to know about that number."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from interp_icl import cluster
 from interp_icl.checks import not_negative, one_of
 from interp_icl.engine import readouts
 from interp_icl.engine.finite import require_finite
@@ -28,7 +31,8 @@ class Metric:
     """A metric of your own, with what is known about it. Any ``metric=`` takes one.
 
     Attributes:
-        function: From one prompt's outputs [scored position, output] and targets to one number.
+        function: From one prompt's outputs [scored position, output] and targets to one number or,
+            for ``evaluate`` and ``sweep``, to a row of numbers.
         lower_is_better: By default the function is tried on right and on wrong outputs, to see which way it
             moves. If it does not move one way, higher is better.
         rate: Whether its values are 0 or 1. Means then get exact intervals. Booleans need no declaring.
@@ -45,6 +49,7 @@ class Metric:
     smooth: bool = True
     smallest_effect: float | None = None
     name: str = ""
+    _may_give_several: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -68,33 +73,51 @@ class Metric:
 
     def readout(self, prompts: Prompts) -> Readout | None:
         """What gives the metric from one pass over the prompts, if one pass is enough."""
-        return Readout(None, self._of_each_prompt)
+        if self._may_give_several:
+            return Readout(None, self._of_each_prompt, is_padded=True)
+        return Readout(None, lambda outputs, scored: self._of_each_prompt(outputs, scored)[..., 0])
 
     def measure(self, run: Run, prompts: Prompts) -> Tensor:
-        """The values [variant, prompt]."""
+        """The values [variant, prompt], or [variant, number, prompt] with NaN where a prompt has fewer."""
         readout = self.readout(prompts)
         assert readout is not None
-        return run(prompts, readout)
+        values = run(prompts, readout)
+        return values.transpose(1, 2).squeeze(1).contiguous() if readout.is_padded else values
 
     def _of_each_prompt(self, outputs: Outputs, scored: Scored) -> Tensor:
+        """[variant, prompt, number]"""
         counts, whole = scored.counts.tolist(), outputs.whole
         require_finite(whole, "The model's outputs")  # a comparison in the function would hide a NaN
-        values = [
-            self._of_one(own, targets).to(whole)
+        rows = [
+            self._of_one(of_prompt, targets).to(whole)
             for variant in whole
-            for own, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
+            for of_prompt, targets in zip(variant.split(counts), scored.targets.split(counts), strict=True)
         ]
-        return torch.stack(values).view(len(whole), len(counts))
+        require_finite(torch.cat(rows), "The metric's values")
+        return pad_sequence(rows, batch_first=True, padding_value=torch.nan).view(len(whole), len(counts), -1)
 
     def _of_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        value = torch.as_tensor(self.function(outputs, targets)).squeeze()
-        if value.ndim:
+        """[number]"""
+        numbers = torch.atleast_1d(torch.as_tensor(self.function(outputs, targets)).squeeze())
+        if numbers.ndim > 1 or not len(numbers):
             raise ValueError(
-                "A metric function gets one prompt's outputs and targets, and returns one number."
+                "A metric function gets one prompt's outputs and targets, and returns one number or one row "
+                f"of numbers, not the shape {tuple(numbers.shape)}."
             )
-        if self.rate and not 0 <= float(value) <= 1:
-            raise ValueError(f"The metric {self.name} is said to be a rate, but gave {float(value):g}.")
-        return value
+        if len(numbers) > 1 and not self._may_give_several:
+            raise _several_numbers(self.name)
+        if self.rate and ((numbers < 0) | (numbers > 1)).any():
+            raise ValueError(
+                f"The metric {self.name} is said to be a rate, but gave {numbers[(numbers < 0) | (numbers > 1)][0]:g}."
+            )
+        return numbers
+
+
+def _several_numbers(name: str) -> ValueError:
+    return ValueError(
+        f"This analysis needs a metric that returns one number for each prompt, and {name} gives several. "
+        "Return their sum or their mean, or use icl.sweep or icl.evaluate."
+    )
 
 
 @dataclass(frozen=True)
@@ -102,10 +125,11 @@ class _BuiltIn(Metric):
     """Its function is a readout's, of a whole batch.
 
     Attributes:
+        built: That readout.
         pooled: From the values of several right answers [..., answer], and which count, to that of any.
     """
 
-    needs_intact: bool = False
+    built: Readout | None = None
     pooled: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
@@ -114,7 +138,7 @@ class _BuiltIn(Metric):
 
     def readout(self, prompts: Prompts) -> Readout | None:
         several = self.pooled is not None and prompts.origin.alternatives() is not None
-        return None if several else Readout(self.name, self.function, self.needs_intact)
+        return None if several else self.built
 
     def measure(self, run: Run, prompts: Prompts) -> Tensor:
         if self.pooled is None or (alternatives := prompts.origin.alternatives()) is None:
@@ -134,9 +158,12 @@ class _AmongChoices(_BuiltIn):
             return None
 
         def compute(outputs: Outputs, scored: Scored) -> Tensor:
-            logits = outputs.columns(choices.first_tokens.to(scored.targets.device))
-            require_finite(logits, "The model's outputs")
-            value: Tensor = self.function(choices.margins(logits, scored.ids))
+            def logits_of(tokens: Tensor) -> Tensor:
+                logits = outputs.columns(tokens.to(scored.targets.device))
+                require_finite(logits, "The model's outputs")
+                return logits
+
+            value: Tensor = self.function(choices.first_margins(logits_of, scored.ids))
             return value
 
         return Readout(self.name, compute)
@@ -147,7 +174,7 @@ class _AmongChoices(_BuiltIn):
             return super().measure(run, prompts)
         # Whole answers, since first tokens cannot tell "New York" from "New Delhi".
         logprobs = [run(prompts.arrange(version), readouts.LOGPROB) for version in choices.versions()]
-        value: Tensor = self.function(choices.margins(choices.apart(torch.stack(logprobs, -1)), slice(None)))
+        value: Tensor = self.function(choices.whole_margins(torch.stack(logprobs, -1)))
         return value
 
 
@@ -160,14 +187,16 @@ def _log_of_sum(logprobs: Tensor, counts: Tensor) -> Tensor:
 
 
 def _built_in(readout: Readout, lower_is_better: bool = False, **facts: Any) -> Metric:
-    name, needs_intact = str(readout.identity), readout.needs_intact
-    return _BuiltIn(readout.compute, needs_intact, name=name, lower_is_better=lower_is_better, **facts)
+    return _BuiltIn(
+        readout.compute, readout, name=str(readout.identity), lower_is_better=lower_is_better, **facts
+    )
 
 
 LOGPROB = _built_in(readouts.LOGPROB, pooled=_log_of_sum, smallest_effect=0.05)
 PROB = _built_in(readouts.PROB, pooled=_sum, smallest_effect=0.01)
 ACCURACY = _built_in(readouts.ACCURACY, pooled=_sum, rate=True, smooth=False, smallest_effect=0.01)
 KL = _built_in(readouts.KL, lower_is_better=True, smooth=False, smallest_effect=0.01)
+TOKEN_LOGPROB = _built_in(readouts.TOKEN_LOGPROB, smallest_effect=0.05)
 SQUARED_ERROR = _built_in(readouts.SQUARED_ERROR, lower_is_better=True)
 LOGIT_DIFF = _AmongChoices(
     lambda margin: margin, name="logit_diff", lower_is_better=False, smallest_effect=0.05
@@ -180,9 +209,14 @@ LABEL_ACCURACY = _AmongChoices(
     smooth=False,
     smallest_effect=0.01,
 )
-_FOR_TOKENS = {metric.name: metric for metric in (LOGPROB, PROB, ACCURACY, KL, LABEL_ACCURACY, LOGIT_DIFF)}
+_FOR_TOKENS = {
+    metric.name: metric for metric in (LOGPROB, PROB, ACCURACY, KL, LABEL_ACCURACY, LOGIT_DIFF, TOKEN_LOGPROB)
+}
 
-MetricLike = str | Metric | Callable[[Tensor, Tensor], Tensor | float] | None
+MetricName = Literal[
+    "logprob", "prob", "accuracy", "kl", "label_accuracy", "logit_diff", "token_logprob", "squared_error"
+]
+MetricLike = MetricName | str | Metric | Callable[[Tensor, Tensor], Tensor | float] | None
 """A name, a ``Metric``, or just its function."""
 
 
@@ -196,53 +230,82 @@ def correctness(prompts: Prompts) -> Metric:
     return SQUARED_ERROR if prompts.output == "number" else ACCURACY
 
 
-def resolved(metric: MetricLike, prompts: Prompts, model: Any) -> Metric:
+def resolved(
+    metric: MetricLike,
+    prompts: Prompts,
+    model: Any,
+    *,
+    several: bool = False,
+    smallest_effect: float | None = None,
+) -> Metric:
     """The record of a metric, with its direction known. None is the default for measuring an effect.
 
-    With few answers that default contrasts them, or an effect on the mere kind of answer would count.
+    That default contrasts foils or few answers, or an effect on the mere kind of answer would count.
+
+    Args:
+        several: Whether it may give several numbers for a prompt.
+        smallest_effect: In place of the metric's.
     """
-    numbers = prompts.output == "number"
-    if metric is None:
-        metric = LOGIT_DIFF if prompts.origin.has_few_answers else fit(prompts)
-    elif callable(metric):
-        metric = Metric(metric)
-    elif not isinstance(metric, Metric):
-        named = {SQUARED_ERROR.name: SQUARED_ERROR} if numbers else _FOR_TOKENS
-        one_of("metric for these prompts:", metric, named)
-        metric = named[metric]
-    if metric is SQUARED_ERROR:
+    record = _record(metric, prompts)
+    if record is SQUARED_ERROR:
         error_of_zero = float(prompts.targets[prompts.scored].square().mean())
-        return replace(metric, smallest_effect=_SHARE_OF_TARGETS * error_of_zero)
-    if metric.lower_is_better is None:
-        tried = _on_right_and_wrong(metric, prompts, model)
-        changes = [float(right) - float(wrong) for right, wrong in tried]
-        falls = any(change < 0 for change in changes) and not any(change > 0 for change in changes)
-        return replace(metric, lower_is_better=falls, rate=metric.rate or tried[0][0].dtype == torch.bool)
-    return metric
+        record = replace(record, smallest_effect=_SHARE_OF_TARGETS * error_of_zero)
+    if smallest_effect is not None:
+        record = replace(record, smallest_effect=smallest_effect)
+    if not several and record.identity == TOKEN_LOGPROB.identity:
+        raise _several_numbers(record.name)
+    if not several and record.identity is None:
+        record = replace(record, _may_give_several=False)
+    if record.lower_is_better is None:
+        trial = cluster.from_each(partial(_tried, record, prompts, model))[0]  # so that all hear of an error
+        record = replace(
+            record, lower_is_better=trial.falls_when_right, rate=record.rate or trial.gives_truths
+        )
+    return record
+
+
+def _record(metric: MetricLike, prompts: Prompts) -> Metric:
+    if metric is None:
+        return LOGIT_DIFF if prompts.origin.has_rivals else fit(prompts)
+    if isinstance(metric, Metric):
+        return metric
+    if callable(metric):
+        return Metric(metric)
+    named = {SQUARED_ERROR.name: SQUARED_ERROR} if prompts.output == "number" else _FOR_TOKENS
+    one_of("metric for these prompts:", metric, named)
+    return named[metric]
+
+
+class _Trial(NamedTuple):
+    falls_when_right: bool
+    gives_truths: bool
 
 
 @torch.no_grad()
-def _on_right_and_wrong(metric: Metric, prompts: Prompts, model: Any) -> list[list[Tensor]]:
-    """For some prompts, what a function gives for made-up outputs that are right, and that are wrong."""
-    generator, weight, tried = torch.Generator().manual_seed(0), weight_like(model), []
+def _tried(metric: Metric, prompts: Prompts, model: Any) -> _Trial:
+    """Call a function on made-up outputs for some prompts, once right and once wrong."""
+    generator = torch.Generator().manual_seed(0)
+    weight = weight_like(model)
+    changes = []
     for index in range(min(len(prompts), _TRIED_PROMPTS)):
         targets = prompts.targets[index][prompts.scored[index]].to(weight.device)
         noise = torch.randn(1, output_count(model), generator=generator).to(widen(weight))
-        values = []
-        for right in (True, False):
-            if targets.is_floating_point():
-                miss = (0.001 if right else -3) * targets.where(targets != 0, 1)
-                outputs = (targets + miss)[:, None].to(noise)
-            else:
-                outputs = noise.repeat(len(targets), 1).scatter_(1, targets[:, None], 15 if right else -15)
-            values.append(metric._of_one(outputs, targets))
-        tried.append(values)
-    return tried
+        if prompts.output == "number":
+            sizes = targets.where(targets != 0, 1)
+            outputs = [(targets + miss * sizes)[:, None].to(noise) for miss in (0.001, -3)]
+        else:
+            outputs = [
+                noise.repeat(len(targets), 1).scatter_(1, targets[:, None], logit) for logit in (15, -15)
+            ]
+        right, wrong = (metric._of_one(made_up, targets) for made_up in outputs)
+        changes.append(float(right.cpu().double().mean() - wrong.cpu().double().mean()))
+    falls = any(change < 0 for change in changes) and not any(change > 0 for change in changes)
+    return _Trial(falls, right.dtype == torch.bool)
 
 
 def measured_together(run: Run, prompts: Prompts, metrics: Sequence[Metric]) -> list[Tensor]:
     """The values of each metric. Those for which one pass is enough share it."""
-    direct = {metric: own for metric in metrics if (own := metric.readout(prompts)) is not None}
+    direct = {metric: readout for metric in metrics if (readout := metric.readout(prompts)) is not None}
     shared = run(prompts, readouts.together(list(direct.values()))).unbind(-1) if direct else ()
     values = dict(zip(direct, shared, strict=True))
     return [values[metric] if metric in direct else metric.measure(run, prompts) for metric in metrics]

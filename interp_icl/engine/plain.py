@@ -63,7 +63,8 @@ def first_layer_masked(block: torch.nn.Module, prompts: Prompts) -> AbstractCont
     """A model takes one mask for all layers. Where the first has its own, narrow the one that it is given."""
     if not prompts.first_layer_differs:
         return nullcontext()
-    hidden, own = ~_visible(prompts, 0)[:, None], block.forward
+    hidden = ~_visible(prompts, 0)[:, None]
+    original = block.forward
 
     def narrow(mask: Tensor) -> Tensor:
         if mask.ndim != 4:
@@ -74,7 +75,7 @@ def first_layer_masked(block: torch.nn.Module, prompts: Prompts) -> AbstractCont
 
     def narrowed(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, narrow, (args, kwargs))
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
 
     return replaced({block: narrowed})
 

@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from interp_icl.engine.batches import Batch
 from interp_icl.engine.finite import require_finite
-from interp_icl.engine.placement import Batch
 from interp_icl.prompts.core import Prompts
 
 _ALL = slice(None)
@@ -71,9 +71,9 @@ class Scored:
         """Sum [variant, scored token] within each prompt."""
         return values.new_zeros(len(values), len(self.counts)).index_add(1, self.prompt, values)
 
-    def each(self, values: Tensor) -> Tensor:
-        """From [variant, scored token, ...] to [variant, prompt, scored position, ...], padded with zeros."""
-        spread = values.new_zeros(len(values), len(self.counts), self.most, *values.shape[2:])
+    def each(self, values: Tensor, padding: float = 0) -> Tensor:
+        """From [variant, scored token, ...] to [variant, prompt, scored position, ...]."""
+        spread = values.new_full((len(values), len(self.counts), self.most, *values.shape[2:]), padding)
         spread[:, torch.arange(self.most, device=values.device) < self.counts[:, None]] = values
         return spread
 
@@ -84,11 +84,13 @@ class Readout:
 
     Attributes:
         identity: Equal only for readouts that compute the same. A function of the caller's has none.
+        is_padded: Whether NaN stands for the numbers that a prompt lacks. It then checks the others itself.
     """
 
     identity: str | None
     compute: Callable[[Outputs, Scored], Tensor]
     needs_intact: bool = False
+    is_padded: bool = False
 
 
 def _token_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
@@ -103,6 +105,12 @@ def _token_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
 
 def _logprob(outputs: Outputs, scored: Scored) -> Tensor:
     return scored.total(_token_logprobs(outputs, scored))
+
+
+def _padded_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
+    logprobs = _token_logprobs(outputs, scored)
+    require_finite(logprobs, "The metric's values")
+    return scored.each(logprobs, torch.nan)
 
 
 def largest(outputs: Outputs) -> tuple[Tensor, Tensor]:
@@ -172,6 +180,7 @@ EACH_SQUARED_ERROR = Readout(
     "each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square())
 )
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
+TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
 EACH_MISS = Readout("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
 EACH_OUTPUT = Readout("output", lambda outputs, scored: scored.each(outputs.whole))
 LARGEST_OUTPUT = Readout("largest prediction or log-probability in size", _largest_size)
@@ -190,11 +199,13 @@ def together(readouts: Sequence[Readout]) -> Readout:
         shared = Outputs.of(outputs.whole) if outputs.fits else outputs
         return torch.stack([readout.compute(shared, scored) for readout in readouts], -1)
 
-    return Readout(" and ".join(str(readout.identity) for readout in readouts), compute)
+    names = [readout.identity for readout in readouts]
+    identity = None if None in names else " and ".join(map(str, names))
+    return Readout(identity, compute, any(readout.needs_intact for readout in readouts))
 
 
 def rescored(readout: Readout, prompts: Prompts, outputs: Tensor) -> Tensor:
     """A readout [prompt] of outputs in the form that ``EACH_OUTPUT`` gives for one variant."""
     scored = Scored(Batch(prompts, torch.arange(len(prompts))), outputs.device)
-    own = outputs[torch.arange(scored.most) < scored.counts[:, None]]
-    return readout.compute(Outputs.of(own[None]), scored)[0]
+    unpadded = outputs[torch.arange(scored.most) < scored.counts[:, None]]
+    return readout.compute(Outputs.of(unpadded[None]), scored)[0]

@@ -1,68 +1,140 @@
-"""Values taken from reference prompts, for mean ablation, resampling and patching."""
+"""The sources behind ``From``, ``Mean`` and values for each prompt, and recordings of activations."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from interp_icl.checks import check_result_size
-from interp_icl.engine.edits import Lookup, Source
-from interp_icl.engine.placement import Batch, Reads
-from interp_icl.engine.runner import Engine
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.sites import Place
-from interp_icl.prompts.alignment import KINDS, kinds, matching_kinds, matching_tokens
+from interp_icl.engine.values import Lookup, Source
+from interp_icl.prompts.alignment import kind_count, kinds, matching_kinds, matching_tokens
 from interp_icl.prompts.core import Prompts
 
 
-class RoleMeans(Source):
-    """Each activation's mean over all reference tokens of the same role."""
+class Reader(NamedTuple):
+    """Runs reference prompts. ``edits`` are those that it runs them under."""
 
-    def __init__(self, engine: Engine, reference: Prompts, places: Sequence[Place], needed: Tensor) -> None:
-        """``needed`` lists the kinds of token whose means will be asked for."""
-        kind = kinds(reference)
-        wanted = (torch.isin(kind, needed) | reference.select("last")) & reference.real
-        present, counts = kind[wanted].unique(return_counts=True)
-        sums: dict[Place, Tensor] = {}
+    read: Callable[[Prompts, Reads], None]
+    edits: Sequence[Any]
+
+
+class RoleMeans(Source):
+    """Each activation's mean over all reference tokens of the same role, or of the same span."""
+
+    def __init__(self, reader: Reader, reference: Prompts, places: Sequence[Place], needed: Tensor) -> None:
+        """``needed`` says which kinds of token will be asked for [kind]."""
+        self.spans, self.needed = reference.origin.span_names, needed
+        by_role, by_span = kinds(reference), kinds(reference, self.spans)
+        wanted = (needed[by_role] | needed[by_span] | reference.select("last")) & reference.real
+        present = torch.cat([by_role[wanted], by_span[wanted]]).unique()
+
+        def members(roles: Tensor, spans: Tensor) -> Tensor:
+            """Which tokens count toward each mean [present kind, token]."""
+            return ((roles == present[:, None]) | (spans == present[:, None])).double()
 
         def summed(batch: Batch, _: Place, rows: Tensor) -> Tensor:
-            own = torch.searchsorted(present, kinds(batch.prompts)[batch.select(wanted)])
-            total = torch.zeros(len(present), *rows.shape[1:], dtype=torch.float64)
-            return total.index_add_(0, own, rows.cpu().double())
+            read = batch.select(wanted)
+            counted = members(kinds(batch.prompts)[read], kinds(batch.prompts, self.spans)[read])
+            return torch.tensordot(counted, rows.cpu().double(), 1)
 
-        def add(_: Batch, found: dict[Place, Tensor]) -> None:
-            for place, own in found.items():
-                total = sums.setdefault(place, torch.zeros(KINDS, *own.shape[1:], dtype=torch.float64))
-                total[present] += own.cpu() / counts[:, None, None]
+        def add(_: Batch, sums: dict[Place, Tensor]) -> None:
+            for place, total in sums.items():
+                blank = torch.zeros(len(needed), *total.shape[1:], dtype=torch.float64)
+                self.tables.setdefault(place, blank)[present] += total.cpu() / counts[:, None, None]
 
-        engine.read(reference, Reads(places, wanted, add, summed))
-        self.available, self.tables = torch.isin(torch.arange(KINDS), present)[None], sums
-        self._identity = reference, wanted, engine.standing
+        in_span = by_span != by_role
+        counts = torch.cat([by_role[wanted], by_span[wanted & in_span]]).bincount()[present]
+        self.tables: dict[Place, Tensor] = {}
+        self.available = torch.isin(torch.arange(len(needed)), present)[None]
+        self._identity = reference, reader.edits
+        reader.read(reference, Reads(places, wanted, add, summed))
+
+    @staticmethod
+    def kinds_needed(reference: Prompts, prompts: Prompts | None, selected: Tensor | None) -> Tensor:
+        """The kinds that stand in for some tokens of the prompts, or for any token of any prompts [kind]."""
+        spans = reference.origin.span_names
+        every = torch.arange(kind_count(spans))
+        if prompts is None:
+            return every >= 0
+        return torch.isin(
+            every, torch.cat([kinds(prompts)[selected], kinds(prompts, spans)[selected]]).unique()
+        )
+
+    def covers(self, places: Collection[Place], needed: Tensor) -> bool:
+        return set(places) <= set(self.tables) and not (needed & ~self.needed).any()
 
     def identity(self) -> Any:
         return self._identity
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
-        return Lookup(self.tables, matching_kinds(batch, self.available, needed))
+        return Lookup(self.tables, matching_kinds(batch, self.available, needed, self.spans))
+
+
+class Pairing(NamedTuple):
+    """Which of ``size`` values each prompt takes.
+
+    In a sweep, that goes by the prompt's place. A standing edit also meets subsets and controls of the
+    prompts, so there it goes by their numbering.
+    """
+
+    size: int
+    by_numbering: bool
+
+    def require(self, total: int | None) -> None:
+        if self.size > 1 and total != self.size:
+            run = "prompts of its own making" if total is None else f"{total} prompts"
+            raise ValueError(
+                f"An edit has a value for each of {self.size} prompts, but the analysis runs {run}."
+            )
+
+    def rows(self, batch: Prompts, ids: Tensor) -> Tensor:
+        if self.size == 1 or not self.by_numbering:
+            return ids % self.size
+        self.require(batch.numbering.total if batch.numbering else None)
+        assert batch.numbering is not None
+        return batch.numbering.numbers
 
 
 class Donors(Source):
-    """The activations of one reference prompt: prompt ``i`` takes them from ``reference[i % len]``."""
+    """The activations of one reference prompt for each prompt."""
 
-    def __init__(self, engine: Engine, reference: Prompts) -> None:
-        self.engine, self.reference = engine.quiet(), reference
+    def __init__(self, reader: Reader, reference: Prompts, pairing: Pairing) -> None:
+        self.reader, self.reference, self.pairing = reader, reference, pairing
 
     def identity(self) -> Any:
-        return self.reference, self.engine.standing
+        return self.reference, self.reader.edits
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
-        donors = self.reference[ids % len(self.reference)]
+        if not needed.any():
+            return Lookup({}, needed.long())
+        donors = self.reference[self.pairing.rows(batch, ids)]
         match = matching_tokens(batch, donors, needed)
         wanted = torch.zeros_like(donors.scored)
         wanted[needed.nonzero()[:, 0], match[needed]] = True
         recording = Recording(wanted)
-        self.engine.read(donors, Reads(list(places), wanted, recording.store))
+        self.reader.read(donors, Reads(sorted(places), wanted, recording.store))
         return Lookup(recording.tables, recording.slots.gather(1, match))
+
+
+class EachPrompt(Source):
+    """A given value for each prompt [prompt, width] or [prompt, head, width], the same at all its tokens."""
+
+    def __init__(self, values: Tensor, pairing: Pairing) -> None:
+        if values.ndim > 3:
+            raise ValueError(
+                f"An edit's value has at most the axes [prompt, head, width], not {values.ndim}."
+            )
+        self.table = values[:, None] if values.ndim == 2 else values
+        self.pairing = pairing
+
+    def identity(self) -> Any:
+        return self.table
+
+    def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        slots = self.pairing.rows(batch, ids)[:, None].expand_as(needed)
+        return Lookup(dict.fromkeys(places, self.table), slots)
 
 
 class Recording(Source):
@@ -74,26 +146,24 @@ class Recording(Source):
     """
 
     def __init__(self, wanted: Tensor) -> None:
-        self.wanted, self.slots = wanted, (wanted.flatten().cumsum(0) - 1).view_as(wanted)
+        self.wanted = wanted
+        self.slots = (wanted.flatten().cumsum(0) - 1).view_as(wanted)
         self.tables: dict[Place, Tensor] = {}
 
     def identity(self) -> Any:
         return self.wanted, self.tables
 
-    def store(self, batch: Batch, found: dict[Place, Tensor]) -> None:
-        own = self.slots[batch.ids, : batch.width][batch.select(self.wanted)]
-        for place, rows in found.items():
+    def store(self, batch: Batch, read: dict[Place, Tensor]) -> None:
+        slots = self.slots[batch.ids, : batch.width][batch.select(self.wanted)]
+        for place, rows in read.items():
             if place not in self.tables:
                 self.tables[place] = rows.new_empty(int(self.wanted.sum()), *rows.shape[1:])
-            self.tables[place][own] = rows
+            self.tables[place][slots] = rows
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         return Lookup(self.tables, self.slots[ids, : needed.shape[1]])
 
 
-def activations(engine: Engine, prompts: Prompts, places: Sequence[Place], wanted: Tensor) -> list[Tensor]:
-    """For each place, [wanted token, head, width] from one pass."""
-    check_result_size(int(wanted.sum()) * len(places) * engine.planner.width)
-    recording = Recording(wanted)
-    engine.read(prompts, Reads(places, wanted, recording.store))
-    return [recording.tables[place] for place in places]
+def activations(engine: Any, prompts: Prompts, places: Sequence[Place], wanted: Tensor) -> list[Tensor]:
+    """Use ``engine.record``."""
+    return engine.record(prompts, places, wanted)

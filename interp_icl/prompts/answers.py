@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from interp_icl.prompts.choices import spellings
 from interp_icl.prompts.core import Prompts
 
 
@@ -16,24 +17,20 @@ def best_constant(prompts: Prompts) -> Tensor:
     It is picked on the prompts that it is scored on, which can only favour it as a control.
     """
     if prompts.output == "number":
-        answers = _answers(prompts)
-        mean = torch.cat(answers).mean()
-        return torch.stack([(own - mean).square().mean() for own in answers])
-    tasks, alternatives = getattr(prompts.origin, "tasks", None), prompts.origin.alternatives()
-    owners = [0] * len(prompts) if tasks is None else tasks.tolist()
+        answers = prompts.targets[prompts.scored]
+        errors = (answers - answers.mean()).square()
+        return torch.stack([of_prompt.mean() for of_prompt in errors.split(prompts.scored.sum(1).tolist())])
+    mixed, alternatives = prompts.origin.mixed_tasks(), prompts.origin.alternatives()
+    tasks = [0] * len(prompts) if mixed is None else mixed[0].tolist()
     versions = [prompts] if alternatives is None else alternatives.versions
-    right = [
-        (task, dict.fromkeys(tuple(answer.tolist()) for answer in own))
-        for task, *own in zip(owners, *map(_answers, versions), strict=True)
-    ]
+    right = [dict.fromkeys(map(tuple, answers)) for answers in zip(*map(spellings, versions), strict=True)]
+    counts = Counter((task, answer) for task, answers in zip(tasks, right, strict=True) for answer in answers)
     commonest: dict[int, tuple[int, ...]] = {}
-    for (task, answer), _ in Counter((task, answer) for task, own in right for answer in own).most_common():
+    for (task, answer), _ in counts.most_common():
         commonest.setdefault(task, answer)
-    return torch.tensor([commonest[task] in own for task, own in right]).float()
-
-
-def _answers(prompts: Prompts) -> tuple[Tensor, ...]:
-    return prompts.targets[prompts.scored].split(prompts.scored.sum(1).tolist())
+    return torch.tensor(
+        [commonest[task] in answers for task, answers in zip(tasks, right, strict=True)]
+    ).float()
 
 
 class Decision(NamedTuple):
@@ -43,11 +40,11 @@ class Decision(NamedTuple):
     rivals: list[list[int]]
 
 
-def decision(prompts: Prompts) -> Decision:
-    """Where a task's few answers first differ; otherwise the answer's first token that is not blank."""
+def decision(prompts: Prompts, against_rivals: bool) -> Decision:
+    """Where the answer and its rivals first differ; otherwise the answer's first token that is not blank."""
     depths = [0] * len(prompts)
     rivals: list[list[int]] = [[] for _ in depths]
-    if prompts.origin.has_few_answers:
+    if against_rivals:
         choices = prompts.origin.choices()
         for index in range(len(prompts)):
             depths[index], rivals[index] = choices.fork(index)

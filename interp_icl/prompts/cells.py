@@ -49,7 +49,7 @@ def distinct_outputs(pairs: Iterable[Pair]) -> list[str]:
     alike: dict[str, list[str]] = {}
     for _, output in pairs:
         alike.setdefault(output, []).append(output)
-    return [Answers(own) if len(own) > 1 else own[0] for own in map(all_answers, alike.values())]
+    return [Answers(right) if len(right) > 1 else right[0] for right in map(all_answers, alike.values())]
 
 
 def distinct_pairs(pairs: Iterable[Pair]) -> list[Pair]:

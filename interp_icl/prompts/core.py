@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.prompts import corruption
-from interp_icl.prompts.choices import Alternatives, Choices
+from interp_icl.prompts.origin import Item, Origin
 from interp_icl.prompts.roles import Role, Side
 from interp_icl.prompts.schemes import named_scheme, rule_sees
+from interp_icl.prompts.selection import Positions as Positions
+from interp_icl.prompts.selection import name_or_mask, selected
 
 MAX_PROMPTS = 100_000
 MAX_TOKENS_IN_ALL = 200_000_000
@@ -29,46 +31,12 @@ HAND_SET = "A mask set by hand cannot be carried to other prompts. Set it with s
 
 Output = Literal["token", "class", "number"]
 
-POSITIONS = ("all", "last", "query", "inputs", "labels")
 
-Positions = str | Tensor
-"""A name from ``POSITIONS``, or a boolean mask [prompt, pos]."""
+class Numbering(NamedTuple):
+    """Which of the ``total`` prompts that an analysis was given each prompt stands for [prompt]."""
 
-
-class Origin(Protocol):
-    """What prompts were made from. It shows them, and makes them again with a change."""
-
-    @property
-    def has_few_answers(self) -> bool:
-        """Whether the answers are a few labels out of a whole vocabulary."""
-
-    def subset(self, index: list[int]) -> Origin: ...
-
-    def check(self, model: Any, prompts: Prompts) -> None: ...
-
-    def token_names(self, prompts: Prompts, index: int) -> list[str]: ...
-
-    def target_names(self, prompts: Prompts, index: int) -> list[str]: ...
-
-    def control(self, kind: str, seed: int) -> Prompts: ...
-
-    def cut(self, shots: int, ask_next: bool) -> Prompts: ...
-
-    def reordered(self, order: list[int]) -> Prompts: ...
-
-    def place_free(self, prompts: Prompts) -> Prompts: ...
-
-    def task_ids(self) -> Tensor | None: ...
-
-    def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]: ...
-
-    def choices(self) -> Choices: ...
-
-    def alternatives(self) -> Alternatives | None:
-        """The other right answers, if any prompt has several."""
-
-    def questions(self, prompts: Prompts) -> list[bytes]:
-        """What each prompt asks, in a form that is equal between sets of prompts."""
+    numbers: Tensor
+    total: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,6 +56,7 @@ class Prompts:
         queries: Equal for prompts that ask the same question [prompt]. Held-out splits respect it.
         schemes: The schemes that have been applied, in order.
         settings: How the prompts were made. Results record it.
+        numbering: Set inside an analysis, so that an edit's value for each prompt follows that prompt.
     """
 
     inputs: Tensor
@@ -104,6 +73,7 @@ class Prompts:
     sides: Tensor | None = None
     schemes: tuple[Callable[[Prompts], Prompts], ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    numbering: Numbering | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -127,6 +97,7 @@ class Prompts:
             origin=self.origin.subset(ids.tolist()),
             mask=None if self.mask is None else self.mask[ids, :width, :width],
             sides=None if self.sides is None else self.sides[ids, :width],
+            numbering=self.numbering and self.numbering._replace(numbers=self.numbering.numbers[ids]),
         )
 
     @property
@@ -157,22 +128,38 @@ class Prompts:
         return int(self.scored.sum(1).max())
 
     def select(self, positions: Positions) -> Tensor:
-        """The tokens that ``positions`` stands for, as a mask [prompt, pos]."""
-        if isinstance(positions, Tensor):
-            if positions.dtype != torch.bool or positions.shape != self.roles.shape:
-                raise ValueError(
-                    f"A position mask must be boolean with shape {tuple(self.roles.shape)} "
-                    f"(prompt, position), not {positions.dtype} with shape {tuple(positions.shape)}."
-                )
-            return positions.cpu() & self.real
-        one_of("positions", positions, POSITIONS)
-        if positions == "last":
-            return torch.arange(self.roles.shape[1]) == self.last[:, None]
-        if positions == "query":
-            return self.roles >= Role.QUERY_TEMPLATE
-        if positions == "all":
-            return self.real
-        return self.roles == (Role.INPUT if positions == "inputs" else Role.LABEL)
+        """The tokens that ``positions`` stands for, as a mask [prompt, pos].
+
+        The names are ``all``, ``last``, ``bos``, ``instruction`` or ``text``, ``demonstrations`` with their
+        ``template``, ``inputs`` and ``labels``, the ``query`` with its ``query_template``, ``query_input``
+        and ``answer``, and any span of free text. ``labels[0]`` is the first demonstration's label,
+        ``labels.last`` is the last token of each label, and ``labels+last`` joins two selections.
+        """
+        return selected(self, positions)
+
+    def last_tokens(self) -> Tensor:
+        """The last token before each answer [prompt, pos]."""
+        return torch.arange(self.roles.shape[1]) == self.last[:, None]
+
+    @property
+    def items(self) -> list[Item]:
+        """Each prompt's ``(demonstrations, query, answer)``, as ``text_prompts`` takes them."""
+        return self.origin.contents(self)
+
+    def numbered(self) -> Self:
+        """The same prompts, such that their subsets and controls know which of these each stands for."""
+        return (
+            self if self.numbering else replace(self, numbering=Numbering(torch.arange(len(self)), len(self)))
+        )
+
+    def answering(self, source: Prompts) -> Prompts:
+        """The same prompts, scored on the answers of ``source``, and against its foils or other labels."""
+        if len(source) != len(self) or source.output != self.output:
+            raise ValueError(
+                f"The prompts and their reference must pair up, but there are {len(source)} that ask for a "
+                f"{source.output} and {len(self)} that ask for a {self.output}."
+            )
+        return replace(self.origin.answering(self, source), queries=source.queries, settings=self.settings)
 
     @property
     def scheme(self) -> str:
@@ -234,10 +221,8 @@ class Prompts:
 
     def other_orders(self, count: int, seed: int = 0) -> list[list[int]]:
         """Distinct random orders other than the given one: ``count`` of them, or all that there are."""
-        shots, rng = (
-            whole_number("The number of demonstrations", int(self.shots.min()), 2),
-            random.Random(seed),
-        )
+        shots = whole_number("The number of demonstrations", int(self.shots.min()), 2)
+        rng = random.Random(seed)
         orders = {tuple(range(shots)): None}
         while len(orders) < min(count + 1, math.factorial(shots)):
             orders[tuple(rng.sample(range(shots), shots))] = None
@@ -289,7 +274,7 @@ class Prompts:
             raise ValueError(HAND_SET)
         for scheme in self.schemes:
             rebuilt = rebuilt.under(scheme)
-        return rebuilt
+        return replace(rebuilt, numbering=self.numbering)
 
     def under(self, scheme: Scheme | None) -> Prompts:
         """Apply a scheme, by name or as a function. None keeps the model's own, which they were made with."""
@@ -311,6 +296,7 @@ class Prompts:
             "n": len(self),
             "shots": shots[0] if len(shots) == 1 else shots,
             "digest": digest(self.inputs[self.real], self.lengths, self.targets[self.scored]),
+            "asked": hashlib.sha256(b"\0".join(self.origin.pairing(self))).hexdigest()[:16],
         }
 
     def __repr__(self) -> str:
@@ -366,7 +352,8 @@ def digest(*tensors: Tensor) -> str:
 
 def positions_name(positions: Positions) -> str:
     """How a result records positions, so that two masks can be told apart."""
-    return positions if isinstance(positions, str) else f"masked ({digest(positions)[:8]})"
+    given = name_or_mask(positions)
+    return given if isinstance(given, str) else f"masked ({digest(given)[:8]})"
 
 
 def equality_ids(keys: Sequence[Any]) -> Tensor:
@@ -380,7 +367,7 @@ def related(*keys: Tensor | None) -> Tensor:
     ids = [key.unique(return_inverse=True)[1].numpy() for key in keys if key is not None]
     count = len(ids[0])
     prompt = np.tile(np.arange(count), len(ids))
-    key = np.concatenate([own + count * (index + 1) for index, own in enumerate(ids)])
+    key = np.concatenate([numbers + count * (index + 1) for index, numbers in enumerate(ids)])
     links = coo_array((np.ones(len(key)), (prompt, key)), shape=(count * (len(ids) + 1),) * 2)
     return torch.from_numpy(connected_components(links, directed=False)[1][:count]).long()
 

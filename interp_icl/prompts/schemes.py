@@ -119,8 +119,9 @@ def kept_tokens(prompts: Prompts, keep: Tensor, sides: Tensor | None) -> Prompts
     )
 
 
+_BLOCK_SCHEMES = [BlockScheme(mask, symmetric) for mask in MASKS for symmetric in (True, False)]
 SCHEMES: dict[str, Callable[[Prompts], Prompts]] = {
-    **{own.__name__: own for mask in MASKS for own in (BlockScheme(mask, True), BlockScheme(mask, False))},
+    **{scheme.__name__: scheme for scheme in _BLOCK_SCHEMES},
     "causal": causal,
     "context": context,
 }

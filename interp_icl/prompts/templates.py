@@ -176,7 +176,7 @@ def answer_lead(tokenizer: Any, between: str, answers: Sequence[str]) -> str:
     query = "x"
     texts = [query + between + answer for answer in answers]
     encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    shared_ends = set.intersection(*({0, *(end for _, end in own)} for own in encoded["offset_mapping"]))
+    shared_ends = set.intersection(*({0, *(end for _, end in spans)} for spans in encoded["offset_mapping"]))
     latest = len(query + (between if len(set(answers)) > 1 else between.removesuffix(" ")))
     start = max(end for end in shared_ends if end <= latest)
     return between[max(0, start - len(query)) :]

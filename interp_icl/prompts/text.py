@@ -7,30 +7,30 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import torch
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts import corruption
 from interp_icl.prompts.cells import Pair, all_answers, as_pair, comparable, distinct_outputs, right_answers
-from interp_icl.prompts.choices import MAX_CHOICES, Alternatives, Choices, are_few
-from interp_icl.prompts.core import MAX_PROMPTS, Origin, Prompts, require_prompts
+from interp_icl.prompts.choices import (
+    MAX_CHOICES,
+    Alternatives,
+    Choices,
+    Foils,
+    Rivalry,
+    are_few,
+    checked_foils,
+    spellings,
+)
+from interp_icl.prompts.core import MAX_PROMPTS, Prompts, require_prompts
+from interp_icl.prompts.origin import Item, Origin
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, answer_lead, attached, fill
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack, tokenize, tokenizer_of
 
 _LEADS_TRIED = 1024
-
-
-class Item(NamedTuple):
-    """The content of one prompt."""
-
-    demonstrations: tuple[Pair, ...]
-    query: str
-    answer: str
-
-    def cells(self) -> list[str]:
-        return [*(cell for pair in self.demonstrations for cell in pair), self.query, self.answer]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class TextOrigin(TokenOrigin):
     Attributes:
         answers: The distinct answers of each task.
         lead: The end of the template before ``{y}`` that belongs to every label and answer.
-        tasks: Each prompt's task, if there are several.
+        foils: A wrong answer for each prompt, if they have any.
+        tasks, task_names: Each prompt's task, if there are several.
     """
 
     items: Sequence[Item]
@@ -49,19 +50,26 @@ class TextOrigin(TokenOrigin):
     answers: tuple[tuple[str, ...], ...]
     are_labels: bool
     lead: str
+    foils: Sequence[str] | None = None
     tasks: torch.Tensor | None = None
+    task_names: Sequence[str] = ()
     anywhere: bool = False  # tokenize the first demonstration as if another came before it
 
     @property
     def has_few_answers(self) -> bool:
         return self.are_labels
 
+    @property
+    def has_rivals(self) -> bool:
+        return self.are_labels or self.foils is not None
+
     def _task_of_each(self) -> list[int]:
         return [0] * len(self.items) if self.tasks is None else self.tasks.tolist()
 
     def build(self) -> Prompts:
         self._refuse_control_tokens()
-        counts, stand_in = {len(item.demonstrations) for item in self.items}, ["x", "y"] * self.anywhere
+        counts = {len(item.demonstrations) for item in self.items}
+        stand_in = ["x", "y"] if self.anywhere else []
         skeletons = {
             shots: attached(self.format.skeleton(self.tokenizer, shots + self.anywhere), self.lead)
             for shots in counts
@@ -72,8 +80,7 @@ class TextOrigin(TokenOrigin):
         ]
         sequences = tokenize(self.tokenizer, layouts, self.format.bos and not self.format.chat)
         if self.anywhere:
-            kept = [Tokens(*(array[own.demos != 0] for array in own)) for own in sequences]
-            sequences = [own._replace(demos=own.demos - (own.demos > 0)) for own in kept]
+            sequences = [_without_first_demonstration(tokens) for tokens in sequences]
         shared = len({item.demonstrations for item in self.items}) == 1 and len(self.items) > 1
         settings = asdict(self.format) | {"fields": list(self.format.fields)}
         settings["shared"] = shared and counts != {0}
@@ -85,13 +92,29 @@ class TextOrigin(TokenOrigin):
         special = [token for token in (*self.tokenizer.all_special_tokens, *added) if token.strip()]
         cells = "\n".join(
             {cell for item in self.items for cell in (*item.cells(), *right_answers(item.answer))}
+            | set(self.foils or ())
         )
         if special and (found := re.search("|".join(map(re.escape, special)), cells)):
             raise ValueError(f"A pair contains {found[0]!r}, which this model reads as a control token.")
 
     def subset(self, index: list[int]) -> Origin:
-        tasks = None if self.tasks is None else self.tasks[index]
-        return replace(self, items=[self.items[i] for i in index], tasks=tasks)
+        return replace(
+            self,
+            items=[self.items[prompt] for prompt in index],
+            foils=self.foils and [self.foils[prompt] for prompt in index],
+            tasks=None if self.tasks is None else self.tasks[index],
+        )
+
+    def contents(self, prompts: Prompts) -> list[Item]:
+        return list(self.items)
+
+    def identity(self) -> Any:
+        return self.answers, self.foils, self.tasks, [right_answers(item.answer) for item in self.items]
+
+    def _answered(self, answers: Sequence[str]) -> Prompts:
+        """The same prompts with one other answer each."""
+        items = [item._replace(answer=answer) for item, answer in zip(self.items, answers, strict=True)]
+        return replace(self, items=items).build()
 
     def control(self, kind: str, seed: int) -> Prompts:
         words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*map(all_answers, self.answers))))
@@ -123,11 +146,11 @@ class TextOrigin(TokenOrigin):
         for item in self.items:
             query, answer = item.demonstrations[shots] if ask_next else (item.query, item.answer)
             items.append(Item(item.demonstrations[:shots], query, answer))
-        return replace(self, items=items).build()
+        return replace(self, items=items, foils=None if ask_next else self.foils).build()
 
     def reordered(self, order: list[int]) -> Prompts:
         items = [
-            own._replace(demonstrations=tuple(own.demonstrations[i] for i in order)) for own in self.items
+            item._replace(demonstrations=tuple(item.demonstrations[i] for i in order)) for item in self.items
         ]
         return replace(self, items=items).build()
 
@@ -136,24 +159,26 @@ class TextOrigin(TokenOrigin):
             return prompts
         origin = replace(self, anywhere=True)
         turned = [item._replace(demonstrations=item.demonstrations[::-1]) for item in self.items]
-        own, other = origin.build(), replace(origin, items=turned).build()
+        forwards = origin.build()
+        backwards = replace(origin, items=turned).build()
         # Sorting by demonstration, backwards for the reversed prompts, must give the same tokens.
-        keys = [own.demos, (own.shots[:, None] - 1 - other.demos).where(other.demos >= 0, -1)]
-        ordered = [
-            p.inputs.gather(1, key.argsort(dim=1, stable=True))
-            for p, key in zip((own, other), keys, strict=True)
-        ]
-        if not torch.equal(*ordered):
+        original_demos = (forwards.shots[:, None] - 1 - backwards.demos).where(backwards.demos >= 0, -1)
+        expected = forwards.inputs.gather(1, forwards.demos.argsort(dim=1, stable=True))
+        restored = backwards.inputs.gather(1, original_demos.argsort(dim=1, stable=True))
+        if not torch.equal(expected, restored):
             raise ValueError(
                 f"Under the template {self.format.template!r}, tokens merge across demonstrations, so they "
                 "depend on the order. End the template with a line break."
             )
-        if torch.equal(own.inputs, prompts.inputs):
+        if torch.equal(forwards.inputs, prompts.inputs):
             return replace(prompts, origin=origin)
-        return replace(prompts.arrange(own), settings=prompts.settings)
+        return replace(prompts.arrange(forwards), settings=prompts.settings)
 
     def task_ids(self) -> torch.Tensor | None:
         return self.tasks
+
+    def mixed_tasks(self) -> tuple[torch.Tensor, list[str]] | None:
+        return None if self.tasks is None else (self.tasks, list(self.task_names))
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         return [comparable(item.query).encode() for item in self.items]
@@ -166,51 +191,60 @@ class TextOrigin(TokenOrigin):
         right = [right_answers(item.answer) for item in self.items]
         if (most := max(map(len, right))) == 1:
             return None
-        versions = []
-        for rank in range(whole_number("The number of right answers to a query", most, 1, MAX_CHOICES)):
-            items = [
-                item._replace(answer=own[rank % len(own)])
-                for item, own in zip(self.items, right, strict=True)
-            ]
-            versions.append(replace(self, items=items).build())
-        return Alternatives.of(versions)
+        whole_number("The number of right answers to a query", most, 1, MAX_CHOICES)
+        ranked = ([answers[rank % len(answers)] for answers in right] for rank in range(most))
+        return Alternatives.of([self._answered(answers) for answers in ranked])
 
-    def choices(self) -> Choices:
-        return self._choices
+    def choices(self) -> Rivalry:
+        return self._choices if self.foils is None else self._foils
+
+    @cached_property
+    def _foils(self) -> Foils:
+        assert self.foils is not None
+        if self.alternatives() is not None:
+            raise ValueError("A foil is compared with one right answer, and some prompts have several.")
+        return Foils.of(self.build(), self._answered(self.foils))
 
     @cached_property
     def _choices(self) -> Choices:
-        of_tasks = [all_answers(own) for own in self.answers]
-        answers = all_answers(answer for own in of_tasks for answer in own)
+        of_tasks = [all_answers(outputs) for outputs in self.answers]
+        answers = all_answers(chain.from_iterable(of_tasks))
         if len(answers) > MAX_CHOICES or min(map(len, self.answers)) < 2:
             raise ValueError(
                 f"This metric compares between 2 and {MAX_CHOICES} given answers, and the prompts have "
-                f"{len(answers)}. Pass choices= when making them, or use logprob or accuracy."
+                f"{len(answers)}. Pass choices= or foils= when making them, or use logprob or accuracy."
             )
         if absent := [item.answer for item in self.items if item.answer not in answers]:
             raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
-        each = replace(self, items=[Item((), self.items[0].query, answer) for answer in answers]).build()
-        spelt = [targets[scored].tolist() for targets, scored in zip(each.targets, each.scored, strict=True)]
-        if twins := [answer for answer, own in zip(answers, spelt, strict=True) if spelt.count(own) > 1]:
+        spelt = spellings(
+            replace(self, items=[Item((), self.items[0].query, answer) for answer in answers]).build()
+        )
+        if twins := [
+            answer for answer, tokens in zip(answers, spelt, strict=True) if spelt.count(tokens) > 1
+        ]:
             raise ValueError(f"The choices {twins[0]!r} and {twins[1]!r} have the same tokens in this model.")
 
         @cache
         def versions() -> list[Prompts]:
-            asked = ([item._replace(answer=answer) for item in self.items] for answer in answers)
-            return [replace(self, items=items).build() for items in asked]
+            return [self._answered([answer] * len(self.items)) for answer in answers]
 
         # With nothing between them, an answer's tokens may depend on its query.
         one_token = max(map(len, spelt)) == 1 and (
             self.format.chat or "{x}{y}" not in self.format.plain_template
         )
-        offered = torch.tensor([[answer in own for answer in answers] for own in of_tasks])
+        offered = torch.tensor([[answer in of_task for answer in answers] for of_task in of_tasks])
         right = torch.tensor(
             [[answer in right_answers(item.answer) for answer in answers] for item in self.items]
         )
         rivals = offered[self._task_of_each()] & ~right
         if not rivals.any(1).all():
             raise ValueError("This metric needs a wrong choice for each prompt, and for some all are right.")
-        return Choices(spelt, right, rivals, None if one_token else versions)
+        return Choices(spelt, right, rivals, versions=None if one_token else versions)
+
+
+def _without_first_demonstration(tokens: Tokens) -> Tokens:
+    kept = Tokens(*(array[tokens.demos != 0] for array in tokens))
+    return kept._replace(demos=kept.demos - (kept.demos > 0))
 
 
 def _ordinary_words(tokenizer: Any, answers: set[str]) -> list[str]:
@@ -235,6 +269,7 @@ def text_prompts(
     chat_options: dict[str, Any] | None = None,
     bos: bool = True,
     choices: Sequence[str] | None = None,
+    foils: Sequence[str] | None = None,
 ) -> Prompts:
     """Prompts from ``(demonstrations, query, answer)`` triples.
 
@@ -250,6 +285,7 @@ def text_prompts(
         bos: Start with the beginning-of-sequence token, if the model has one. It is never doubled.
         choices: The answers that ``label_accuracy`` and ``logit_diff`` compare. By default, every
             answer and label in ``items``.
+        foils: One wrong answer for each prompt, which those metrics then use in place of ``choices``.
     """
     layout = Format(template, instruction, chat, bos, chat_options)
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
@@ -260,11 +296,18 @@ def text_prompts(
         demonstrations = tuple(as_pair(pair, f"Each demonstration of prompt {index}") for pair in item[0])
         checked.append(Item(demonstrations, *as_pair(item[1:], f"The query and answer of prompt {index}")))
     pairs = [pair for item in checked for pair in (*item.demonstrations, (item.query, item.answer))]
-    return from_items(model, checked, layout, pairs, choices)
+    if choices is not None and foils is not None:
+        raise ValueError("Give choices= or foils=, not both.")
+    return from_items(model, checked, layout, pairs, choices, checked_foils(foils, len(checked)))
 
 
 def from_items(
-    model: Any, items: Sequence[Item], layout: Format, pairs: Sequence[Pair], choices: Sequence[str] | None
+    model: Any,
+    items: Sequence[Item],
+    layout: Format,
+    pairs: Sequence[Pair],
+    choices: Sequence[str] | None,
+    foils: Sequence[str] | None = None,
 ) -> Prompts:
     """``pairs`` are all that is known of the task. Without ``choices``, their outputs are its answers."""
     if isinstance(choices, str):
@@ -273,16 +316,15 @@ def from_items(
     if absent := [item.answer for item in items if item.answer not in answers]:
         raise ValueError(f"The answer {absent[0]!r} is not among the choices.")
     are_labels = are_few(len(answers), len({text for text, _ in pairs}) if choices is None else None)
-    are_labels = are_labels and len(all_answers(answers)) <= MAX_CHOICES
+    are_labels = are_labels and len(all_answers(answers)) <= MAX_CHOICES and foils is None
     tokenizer, layout = tokenizer_of(model), layout.for_inputs([text for text, _ in pairs])
     between = layout.skeleton(tokenizer, 0)[-2].text
     tried = dict.fromkeys(
         [*list(answers)[:_LEADS_TRIED], *(answer for item in items for answer in right_answers(item.answer))]
     )
-    lead = answer_lead(tokenizer, between, list(tried))
-    prompts = TextOrigin(
-        tokenizer, items, layout, model.cfg.n_ctx, (tuple(answers),), are_labels, lead
-    ).build()
+    lead = answer_lead(tokenizer, between, [*tried, *(foils or ())])
+    origin = TextOrigin(tokenizer, items, layout, model.cfg.n_ctx, (tuple(answers),), are_labels, lead, foils)
+    prompts = origin.build()
     tuned = getattr(model.cfg, "training_run", {}).get("scheme", "causal")
     return prompts if tuned == "causal" else prompts.under(tuned)
 
@@ -294,16 +336,27 @@ def mixed_prompts(parts: Sequence[Prompts]) -> Prompts:
     origins = [part.origin for part in parts if isinstance(part.origin, TextOrigin)]
     if len(parts) < 2 or len(origins) < len(parts) or len({part.schemes for part in parts}) > 1:
         raise ValueError("mixed_prompts takes two or more sets of prompts made from pairs, under one scheme.")
-    if any(own.format != origins[0].format or own.tokenizer is not origins[0].tokenizer for own in origins):
+    first = origins[0]
+    if any(origin.format != first.format or origin.tokenizer is not first.tokenizer for origin in origins):
         raise ValueError("The prompts to mix must have the same model, template and instruction.")
+    if len({origin.foils is None for origin in origins}) > 1:
+        raise ValueError("Either all of the prompts to mix have foils, or none.")
     items = [item for origin in origins for item in origin.items]
-    tasks = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     whole_number("The number of prompts", len(items), 1, MAX_PROMPTS)
-    answers = tuple(tuple(dict.fromkeys(a for own in origin.answers for a in own)) for origin in origins)
+    answers = tuple(tuple(dict.fromkeys(chain.from_iterable(origin.answers))) for origin in origins)
     offered = set().union(*map(all_answers, answers))
-    are_labels = all(origin.are_labels for origin in origins) and len(offered) <= MAX_CHOICES
-    lead = max((origin.lead for origin in origins), key=len)
-    joined = replace(origins[0], items=items, answers=answers, are_labels=are_labels, lead=lead, tasks=tasks)
+    names = [part.settings.get("task", "pairs") for part in parts]
+    joined = replace(
+        first,
+        items=items,
+        answers=answers,
+        are_labels=all(origin.are_labels for origin in origins) and len(offered) <= MAX_CHOICES,
+        lead=max((origin.lead for origin in origins), key=len),
+        foils=first.foils and [foil for origin in origins for foil in origin.foils or ()],
+        tasks=torch.repeat_interleave(torch.tensor([len(part) for part in parts])),
+        task_names=[
+            name if names.count(name) == 1 else f"{name} ({task})" for task, name in enumerate(names)
+        ],
+    )
     mixed = parts[0].arrange(joined.build())
-    name = " + ".join(part.settings.get("task", "pairs") for part in parts)
-    return replace(mixed, settings={"task": name} | mixed.settings)
+    return replace(mixed, numbering=None, settings={"task": " + ".join(names)} | mixed.settings)

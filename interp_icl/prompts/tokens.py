@@ -1,4 +1,4 @@
-"""Prompts of token ids: from laid-out text, and from free text or raw tokens with marked targets."""
+"""Prompts of token ids: from laid-out text, from raw tokens, and as continuations of other prompts."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ import numpy as np
 import torch
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.choices import Alternatives, Choices
+from interp_icl.prompts.choices import Alternatives, Rivalry, spellings
 from interp_icl.prompts.core import (
     MAX_PROMPTS,
-    Origin,
     Prompts,
     Role,
     check_context,
     check_size,
     equality_ids,
 )
+from interp_icl.prompts.origin import Item, Origin
 from interp_icl.prompts.schemes import causal
-from interp_icl.prompts.templates import Piece, answer_lead, attached
+from interp_icl.prompts.templates import Piece
+
+_ANY_LENGTH = 2**31  # the engine checks a length against the model
 
 # A token that spans several pieces takes the role that comes latest here.
 _PRIORITY = np.zeros(len(Role), dtype=np.int64)
@@ -126,14 +128,10 @@ def stack(
 
 
 @dataclass(frozen=True)
-class TokenOrigin:
+class TokenOrigin(Origin):
     """The origin of prompts that have tokens but no demonstrations."""
 
     tokenizer: Any
-
-    @property
-    def has_few_answers(self) -> bool:
-        return False
 
     def subset(self, index: list[int]) -> Origin:
         return self
@@ -141,9 +139,9 @@ class TokenOrigin:
     def check(self, model: Any, prompts: Prompts) -> None:
         """Refuse a model to which the token ids mean something else."""
         ids = torch.cat([prompts.inputs.flatten(), prompts.targets[prompts.scored]]).unique().tolist()
-        own, other = self.tokenizer, model.tokenizer
-        foreign = own is not other and (
-            None in (own, other) or own.convert_ids_to_tokens(ids) != other.convert_ids_to_tokens(ids)
+        ours, theirs = self.tokenizer, model.tokenizer
+        foreign = ours is not theirs and (
+            None in (ours, theirs) or ours.convert_ids_to_tokens(ids) != theirs.convert_ids_to_tokens(ids)
         )
         if foreign:
             raise ValueError("These prompts were made for a model with another vocabulary.")
@@ -161,72 +159,133 @@ class TokenOrigin:
     def token_names(self, prompts: Prompts, index: int) -> list[str]:
         return self._names(prompts.inputs[index][prompts.roles[index] != Role.PAD])
 
+    def selected_names(self, prompts: Prompts, selected: torch.Tensor) -> list[str]:
+        distinct, places = prompts.inputs[selected].unique(return_inverse=True)
+        names = self._names(distinct)
+        return [names[place] for place in places.tolist()]
+
     def target_names(self, prompts: Prompts, index: int) -> list[str]:
         return self._names(prompts.targets[index][prompts.scored[index]])
 
-    def control(self, kind: str, seed: int) -> Prompts:
-        raise ValueError(f"Prompts without demonstrations have no {kind} version.")
-
-    def cut(self, shots: int, ask_next: bool) -> Prompts:
-        return self.control("shorter" if shots else "zero-shot", 0)
-
-    def reordered(self, order: list[int]) -> Prompts:
-        return self.control("reordered", 0)
-
-    def place_free(self, prompts: Prompts) -> Prompts:
-        return prompts
-
-    def task_ids(self) -> torch.Tensor | None:
-        """Equal for prompts of the same task, if there are several tasks."""
-        return None
+    def contents(self, prompts: Prompts) -> list[Item]:
+        contexts = (tokens[: last + 1] for tokens, last in zip(prompts.inputs, prompts.last, strict=True))
+        answers = spellings(prompts)
+        return [Item((), context.tolist(), answer) for context, answer in zip(contexts, answers, strict=True)]
 
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, torch.Tensor]:
-        """Prompts that repeat themselves, and the key that each token would copy from, or -1."""
         prompts = repeated_prompts(model, len(like), seed=seed)
         index = torch.arange(prompts.roles.shape[1])
         return prompts, (index - (len(index) // 2 - 1)).where(prompts.scored, -1)
-
-    def choices(self) -> Choices:
-        raise ValueError("This metric compares given answers, which only prompts made from pairs have.")
-
-    def alternatives(self) -> Alternatives | None:
-        return None
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         return [
             tokens[real].numpy().tobytes() for tokens, real in zip(prompts.inputs, prompts.real, strict=True)
         ]
 
+    def answering(self, prompts: Prompts, source: Prompts) -> Prompts:
+        for index in range(len(prompts)):
+            endings = [
+                self._names(side.inputs[index, side.last[index]][None])[0] for side in (prompts, source)
+            ]
+            if endings[0].endswith(" ") != endings[1].endswith(" "):
+                raise ValueError(
+                    f"The two versions of prompt {index} end in {endings[0]!r} and {endings[1]!r}, so one "
+                    "answer cannot follow both: only one of them has the space before it."
+                )
+        origin = _Reanswered(self.tokenizer, causal(prompts), causal(source))
+        return prompts.arrange(replace(origin.with_answers_of(origin.source), origin=origin))
 
-def _marked(model: Any, sequences: list[Tokens]) -> Prompts:
+
+@dataclass(frozen=True)
+class _Continued(TokenOrigin):
+    """The origin of prompts that start as those of ``context`` do, and go on otherwise."""
+
+    context: Prompts
+
+    @property
+    def span_names(self) -> list[str]:
+        return self.context.origin.span_names
+
+    def span(self, name: str, width: int) -> torch.Tensor:
+        return self.context.origin.span(name, width)
+
+    def subset(self, index: list[int]) -> Origin:
+        return replace(self, context=self.context[index])
+
+    def identity(self) -> Any:
+        return self.context.origin.identity()
+
+    def followed_by(self, answers: Sequence[Sequence[int]]) -> Prompts:
+        """Each prompt up to its last token, and then these tokens as its answer."""
+        context, sequences = self.context, []
+        for index, answer in enumerate(answers):
+            start = slice(int(context.last[index]) + 1)
+            ids = np.append(context.inputs[index, start].numpy(), answer)
+            roles = np.append(context.roles[index, start].numpy(), [Role.ANSWER] * len(answer))
+            demos = np.append(context.demos[index, start].numpy(), [-1] * len(answer))
+            sequences.append(Tokens(ids, roles, demos))
+        origin = _Continued(self.tokenizer, context)
+        return stack(sequences, context.queries.tolist(), origin, _ANY_LENGTH, context.settings)
+
+
+@dataclass(frozen=True)
+class _Reanswered(_Continued):
+    """The origin of prompts whose answers, right and wrong, are those of ``source``."""
+
+    source: Prompts
+
+    @property
+    def has_few_answers(self) -> bool:
+        return self.source.origin.has_few_answers
+
+    @property
+    def has_rivals(self) -> bool:
+        return self.source.origin.has_rivals
+
+    def subset(self, index: list[int]) -> Origin:
+        return replace(self, context=self.context[index], source=self.source[index])
+
+    def identity(self) -> Any:
+        return super().identity(), self.source.origin.identity()
+
+    def contents(self, prompts: Prompts) -> list[Item]:
+        pairs = zip(self.context.items, self.source.items, strict=True)
+        return [item._replace(answer=answered.answer) for item, answered in pairs]
+
+    def pairing(self, prompts: Prompts) -> list[bytes]:
+        return self.source.origin.pairing(self.source)
+
+    def mixed_tasks(self) -> tuple[torch.Tensor, list[str]] | None:
+        return self.source.origin.mixed_tasks()
+
+    def with_answers_of(self, version: Prompts) -> Prompts:
+        answers = spellings(version)
+        if answers == spellings(self.context):
+            return self.context
+        if any((side.lengths - side.last != side.scored.sum(1)).any() for side in (self.context, version)):
+            raise ValueError("Prompts with text between or after their targets must have the same targets.")
+        return self.followed_by(answers)
+
+    def choices(self) -> Rivalry:
+        choices = self.source.origin.choices()
+        if (versions := choices.versions) is None:
+            return choices
+        return replace(choices, versions=lambda: [self.with_answers_of(version) for version in versions()])
+
+    def alternatives(self) -> Alternatives | None:
+        if (alternatives := self.source.origin.alternatives()) is None:
+            return None
+        return alternatives._replace(versions=[self.with_answers_of(each) for each in alternatives.versions])
+
+
+def marked(sequences: list[Tokens], origin: Origin, n_ctx: int) -> Prompts:
+    """Prompts from text with targets. The query is everything from the token before the first target."""
     for tokens in sequences:
         if (first := int((tokens.roles == Role.ANSWER).argmax())) > 0:
             later = tokens.roles[first - 1 :]
             later[later == Role.TEXT] = Role.QUERY_INPUT
     keys = [tokens.ids.tobytes() for tokens in sequences]
-    return stack(sequences, keys, TokenOrigin(model.tokenizer), model.cfg.n_ctx, {})
-
-
-def free_text_prompts(model: Any, texts: Sequence[Sequence[str]], *, bos: bool = True) -> Prompts:
-    """Prompts from free text. Each is a list that alternates between context and a target to score.
-
-    For example ``["1 2", " 3", " 4 5", " 6"]`` scores `` 3`` and `` 6``. A space that ends a context is
-    treated as the one before ``{y}`` is in ``text_prompts``.
-    """
-    whole_number("The number of prompts", len(texts), 1, MAX_PROMPTS)
-    for index, parts in enumerate(texts):
-        if (
-            isinstance(parts, str)
-            or len(parts) < 2
-            or not all(isinstance(p, str) for p in parts)
-            or not all(parts[1::2])
-        ):
-            raise ValueError(f"Prompt {index} must be a list of strings: context, target, context, ...")
-    pieces = [[Piece(p, Role.ANSWER if i % 2 else Role.TEXT) for i, p in enumerate(parts)] for parts in texts]
-    spaced = {b for parts in texts for a, b in zip(parts[::2], parts[1::2], strict=False) if a.endswith(" ")}
-    lead = answer_lead(tokenizer_of(model), " ", list(spaced)) if spaced else ""
-    layouts = [attached(own, lead) for own in pieces]
-    return _marked(model, tokenize(tokenizer_of(model), layouts, bos))
+    return stack(sequences, keys, origin, n_ctx, {})
 
 
 def token_prompts(model: Any, tokens: Sequence[Any], targets: Sequence[Any]) -> Prompts:
@@ -241,13 +300,13 @@ def token_prompts(model: Any, tokens: Sequence[Any], targets: Sequence[Any]) -> 
         raise ValueError(f"There are {len(tokens)} token sequences but {len(targets)} target masks.")
     sequences = []
     for index, pair in enumerate(zip(tokens, targets, strict=True)):
-        ids, marked = (torch.as_tensor(part).cpu().numpy() for part in pair)
-        if ids.ndim != 1 or ids.shape != marked.shape or ids.dtype.kind != "i" or marked.dtype != bool:
+        ids, is_target = (torch.as_tensor(part).cpu().numpy() for part in pair)
+        if ids.ndim != 1 or ids.shape != is_target.shape or ids.dtype.kind != "i" or is_target.dtype != bool:
             raise ValueError(f"Prompt {index} needs integer tokens and boolean targets of the same length.")
         if ids.min() < 0 or ids.max() >= model.cfg.d_vocab:
             raise ValueError(f"Prompt {index} has token ids outside 0..{model.cfg.d_vocab - 1}.")
-        sequences.append(Tokens(ids, np.where(marked, Role.ANSWER, Role.TEXT), np.full(len(ids), -1)))
-    return _marked(model, sequences)
+        sequences.append(Tokens(ids, np.where(is_target, Role.ANSWER, Role.TEXT), np.full(len(ids), -1)))
+    return marked(sequences, TokenOrigin(model.tokenizer), model.cfg.n_ctx)
 
 
 def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -> Prompts:
@@ -263,20 +322,16 @@ def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -
         ids = np.concatenate([[ordinary[0] if bos is None else bos], drawn, drawn])
         roles = np.array([Role.BOS, *[Role.TEXT] * (length + 1), *[Role.ANSWER] * (length - 1)])
         sequences.append(Tokens(ids, roles, np.full(len(ids), -1)))
-    return replace(_marked(model, sequences), settings={"task": "repeated random tokens", "seed": seed})
+    prompts = marked(sequences, TokenOrigin(tokenizer), model.cfg.n_ctx)
+    return replace(prompts, settings={"task": "repeated random tokens", "seed": seed})
 
 
 def continued(prompts: Prompts, new: torch.Tensor) -> Prompts:
     """The prompts with ``new`` tokens [prompt, token] as their answer so far, scored at the end only."""
     if not isinstance(prompts.origin, TokenOrigin):
         raise ValueError("Generation is for prompts of text or tokens.")
-    given, prompts, sequences = prompts, causal(prompts), []
-    for index, length in enumerate((prompts.last + 1).tolist()):
-        own = (tensor[index, :length].numpy() for tensor in (prompts.inputs, prompts.roles, prompts.demos))
-        added = [*new[index].tolist(), 0], *([value] * (new.shape[1] + 1) for value in (Role.ANSWER, -1))
-        sequences.append(Tokens(*map(np.append, own, added)))
-    origin = TokenOrigin(prompts.origin.tokenizer)  # type: ignore[attr-defined]
-    longer = given.arrange(stack(sequences, prompts.queries.tolist(), origin, 2**31, prompts.settings))
+    origin = _Continued(prompts.origin.tokenizer, causal(prompts))
+    longer = prompts.arrange(origin.followed_by([[*tokens, 0] for tokens in new.tolist()]))
     return replace(longer, scored=torch.arange(longer.roles.shape[1]) == longer.lengths[:, None] - 1)
 
 

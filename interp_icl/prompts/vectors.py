@@ -17,12 +17,11 @@ from interp_icl.prompts.choices import Choices
 from interp_icl.prompts.core import (
     HAND_SET,
     MAX_PROMPTS,
-    Origin,
-    Positions,
     Prompts,
     Role,
     check_context,
 )
+from interp_icl.prompts.origin import Item, Origin
 from interp_icl.prompts.schemes import MAX_TOKENS, SCHEMES
 
 
@@ -136,14 +135,14 @@ class RegressionPrompts(Prompts):
             positions=index.clamp(max=int((~asks).sum())).expand_as(self.roles),
         )
 
-    def select(self, positions: Positions) -> Tensor:
+    def last_tokens(self) -> Tensor:
         """Each of several queries is the last token before its own answer."""
-        return super().select("query" if isinstance(positions, str) and positions == "last" else positions)
+        return self.select("query")
 
     def arrange(self, rebuilt: Prompts) -> Prompts:
         if not self.schemes and not self._as_built():
             raise ValueError(HAND_SET)
-        return super().arrange(rebuilt) if self.schemes else rebuilt
+        return super().arrange(rebuilt) if self.schemes else replace(rebuilt, numbering=self.numbering)
 
     def _derived(self, rebuilt: Prompts, **about: Any) -> Prompts:
         return replace(super()._derived(rebuilt, **about), queries=self.queries)
@@ -162,25 +161,20 @@ class RegressionPrompts(Prompts):
             longest = replace(
                 origin, examples=origin.examples.points(slice(counts[-1] + 1)), shots=counts[-1]
             )
-            yield longest.build(also_scored=counts)
+            yield self.arrange(longest.build(also_scored=counts))
         else:
             for count in counts:
                 yield self.arrange(origin.cut(count, True))
 
 
 @dataclass(frozen=True)
-class VectorOrigin:
+class VectorOrigin(Origin):
     """The examples behind regression prompts, and the task that drew them, if one did."""
 
     reader: Reader
     examples: Examples
     shots: int
     task: Any = None
-
-    @property
-    def has_few_answers(self) -> bool:
-        """A categorical model has no outputs but its labels."""
-        return False
 
     def build(self, also_scored: Sequence[int] = ()) -> RegressionPrompts:
         """``also_scored`` lists examples whose x is scored as well as the queries."""
@@ -210,9 +204,11 @@ class VectorOrigin:
         return cast(RegressionPrompts, SCHEMES[self.reader.scheme](prompts.in_order()))
 
     def check(self, model: Any, prompts: Prompts) -> None:
-        for name, own, other in zip(Reader._fields, self.reader, reader_of(model), strict=True):
-            if own != other and name != "n_ctx":
-                raise ValueError(f"These prompts were made for a model with {name} {own!r}, not {other!r}.")
+        for name, made_for, given in zip(Reader._fields, self.reader, reader_of(model), strict=True):
+            if made_for != given and name != "n_ctx":
+                raise ValueError(
+                    f"These prompts were made for a model with {name} {made_for!r}, not {given!r}."
+                )
 
     def subset(self, index: list[int]) -> Origin:
         return replace(self, examples=self.examples.subset(index))
@@ -245,8 +241,21 @@ class VectorOrigin:
         queries = range(self.shots, self.examples.ys.shape[1])
         return replace(self, examples=self.examples.points([*order, *queries])).build()
 
-    def place_free(self, prompts: Prompts) -> Prompts:
-        return prompts
+    def contents(self, prompts: Prompts) -> list[Item]:
+        """With several queries, the query and the answer each have an axis for them."""
+        examples, shots = self.examples, self.shots
+        asked = shots if examples.ys.shape[1] == shots + 1 else slice(shots, None)
+        return [
+            Item(tuple(zip(xs[:shots], ys[:shots], strict=True)), xs[asked], targets[asked])
+            for xs, ys, targets in zip(examples.xs, examples.ys, examples.noiseless, strict=True)
+        ]
+
+    def answering(self, prompts: Prompts, source: Prompts) -> Prompts:
+        if source.most_scored != prompts.most_scored:
+            raise ValueError("The two sets of prompts must have the same number of queries in each.")
+        targets = self.examples.noiseless.clone()
+        targets[:, self.shots :] = source.targets[source.scored].view(len(source), -1)
+        return prompts.arrange(replace(self, examples=replace(self.examples, noiseless=targets)).build())
 
     def task_ids(self) -> Tensor | None:
         parts = [p.reshape(len(p), -1).double() for p in self.examples.parameters.values()]
@@ -265,9 +274,6 @@ class VectorOrigin:
         classes, correct = self.reader.classes, self.examples.noiseless[:, -1]
         right = F.one_hot(correct, classes).bool()
         return Choices([[label] for label in range(classes)], right, ~right)
-
-    def alternatives(self) -> None:
-        return None
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         asked = torch.column_stack([self.examples.xs[:, -1].float(), self.examples.noiseless[:, -1].float()])

@@ -108,7 +108,7 @@ def test_the_model_is_left_as_it_was(fast, failure, monkeypatch):
         def fail(*args, **kwargs):
             raise failure
 
-        monkeypatch.setattr(packing.Work, "attend", fail)
+        monkeypatch.setattr(packing.LayerWork, "attend", fail)
         monkeypatch.setattr(torch, "matmul", torch.matmul if fast else fail)
         with pytest.raises(failure):
             icl.ablate_heads(model, prompts, fast=fast)

@@ -12,7 +12,6 @@ from tiny import close
 import interp_icl as icl
 from interp_icl.engine.metrics import LOGPROB
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sites import SITES
 
 
 @pytest.mark.parametrize(
@@ -83,30 +82,6 @@ def test_batching_changes_nothing(seed, shots, shared, batch_size, memory_gb, fa
     found = icl.ablate_heads(model, prompts, batch_size=batch_size, memory_gb=memory_gb, fast=fast, **same)
     close(found.values, icl.ablate_heads(model, prompts, **same).values)
     close(found.baseline[:1], icl.evaluate(model, prompts[0]).values)
-
-
-def test_every_site_matches_a_plain_hook(any_model):
-    prompts, checked = tiny.prompts(any_model, shared=True), 0
-    where = prompts.select("inputs") | prompts.select("last")
-    for site in set(SITES) - {"scores", "pattern"}:
-        heads = [1] if site in "qkvz" else None
-        variants = [[icl.Edit(site, layer, heads, where, "scale", -0.5)] for layer in (2, 0, 1)]
-        engine = Engine(any_model)
-        values = engine.sweep(prompts, variants, LOGPROB)
-        assert engine.describe(prompts)["path"] == "fast"
-        for [edit], found in zip(variants, values[1:], strict=True):
-
-            def hooks(index, edit=edit):
-                def hook(x, hook):
-                    factor = torch.ones_like(x)
-                    factor[0, where[index, : x.shape[1]], 1 if edit.heads else slice(None)] = -0.5
-                    return x * factor
-
-                return [(f"blocks.{edit.layer}.{SITES[edit.site].hook}", hook)]
-
-            close(found, tiny.plain_logprob(any_model, prompts, hooks))
-            checked += int((found - values[0]).abs().max() > 1e-3)
-    assert checked == 24
 
 
 def test_knockout_keeps_the_sliding_window():

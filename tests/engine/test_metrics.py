@@ -5,7 +5,7 @@ from tiny import close
 
 import interp_icl as icl
 from interp_icl.engine import readouts
-from interp_icl.engine.placement import Batch
+from interp_icl.engine.batches import Batch
 from interp_icl.models.kernels import frozen_linear
 
 

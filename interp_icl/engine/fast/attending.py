@@ -30,8 +30,8 @@ class Attending:
     def keys_and_values(self) -> list[Tensor]:
         """With grouped keys, repeated for each query head."""
         groups = self.qkv[0].shape[1] // self.qkv[1].shape[1]
-        own = [widen(part[self.layout.row]).transpose(1, 2) for part in self.qkv[1:]]
-        return own if groups == 1 else [part.repeat_interleave(groups, 1) for part in own]
+        parts = [widen(part[self.layout.row]).transpose(1, 2) for part in self.qkv[1:]]
+        return parts if groups == 1 else [part.repeat_interleave(groups, 1) for part in parts]
 
     def visible(self, asking: Tensor) -> Tensor:
         """[prompt, 1, asking, key]"""

@@ -17,22 +17,20 @@ from interp_icl.engine.borrowing import hooked
 from interp_icl.engine.edits import Variant
 from interp_icl.engine.fast.attending import Attending
 from interp_icl.engine.fast.blocks import Blocks, unembed
-from interp_icl.engine.fast.packing import Layout, Work, downstream, shared_prefix
+from interp_icl.engine.fast.packing import LayerWork, Layout, downstream, shared_prefix
 from interp_icl.engine.finite import require_finite
 from interp_icl.engine.placement import Editor
 from interp_icl.engine.readouts import Outputs
-
-UNHOOKED = ("resid_pre", "scores", "pattern")
-"""The sites that ``Layers`` reaches itself."""
+from interp_icl.engine.sites import SITES
 
 
 def _entry(variant: Variant) -> tuple[int, bool]:
     """Where a variant first differs: the layer, and whether that layer's attention is still intact."""
-    return min((edit.layer, edit.site not in ("resid_pre", "q", "k", "v", "scores")) for edit in variant)
+    return min((edit.layer, not SITES[edit.site].changes_attention) for edit in variant)
 
 
 def _touches(variant: Variant) -> frozenset[Any]:
-    return frozenset(e.positions if isinstance(e.positions, str) else id(e.positions) for e in variant)
+    return frozenset(edit.positions for edit in variant)  # a mask is known by its identity
 
 
 def running_order(variants: Sequence[Variant]) -> list[int]:
@@ -54,25 +52,26 @@ class Layers:
     def __init__(self, editor: Editor, layout: Layout, inputs: Tensor, rows: Tensor) -> None:
         self.editor, self.layout, self.rows = editor, layout, rows
         tokens = layout.tokens[rows]
-        own = (tensor.flatten(0, 1)[tokens] for tensor in (inputs, layout.prompts.positions))
-        self.blocks = Blocks(editor.model, *own)
+        self.blocks = Blocks(
+            editor.model, inputs.flatten(0, 1)[tokens], layout.prompts.positions.flatten()[tokens]
+        )
 
-    def _index(self, rows: Tensor, who: range | None) -> Tensor:
-        return torch.searchsorted(self.rows, rows).repeat(len(who or [0]))
+    def _index(self, rows: Tensor, focus: range | None) -> Tensor:
+        return torch.searchsorted(self.rows, rows).repeat(len(focus or [0]))
 
     def attend(
-        self, work: Work, layer: int, hidden: Tensor, who: range | None, kept: list[Tensor]
+        self, work: LayerWork, layer: int, hidden: Tensor, focus: range | None, kept: list[Tensor]
     ) -> _Attended:
         """``kept`` holds the keys and values of the tokens that ``work`` does not change."""
         editor = self.editor
-        editor.focus(who, work.tokens)
+        editor.focus(focus, work.tokens)
         hidden = editor.visit(("resid_pre", layer), hidden)
-        qkv = self.blocks.project(layer, hidden, self._index(work.rows, who))
-        if who is None:  # on short prompts, the fused attention kernel takes NaN scores for hidden ones
+        qkv = self.blocks.project(layer, hidden, self._index(work.rows, focus))
+        if focus is None:  # on short prompts, the fused attention kernel takes NaN scores for hidden ones
             for part in qkv[:2]:
                 require_finite(part, f"The queries or keys of layer {layer}")
         z = work.attend(self.blocks, layer, qkv, kept, editor.due(("scores", layer)))
-        if who is None and (reads := editor.reads):
+        if focus is None and (reads := editor.reads):
             attending = Attending(self.blocks, self.layout, layer, qkv)
             if ("pattern", layer) in reads.places:
                 editor.keep_pattern(layer, attending.patterns_at(editor.batch.select(reads.positions)))
@@ -83,9 +82,9 @@ class Layers:
                 z = reads.attention(attending).transpose(1, 2).flatten(0, 1)[work.out_tokens].to(z)
         return _Attended(work.narrow(hidden), z, qkv[1:])
 
-    def finish(self, work: Work, layer: int, hidden: Tensor, z: Tensor, who: range | None) -> Tensor:
-        self.editor.focus(who, work.out_tokens)
-        return self.blocks.finish(layer, hidden, z, self._index(work.out_rows, who))
+    def finish(self, work: LayerWork, layer: int, hidden: Tensor, z: Tensor, focus: range | None) -> Tensor:
+        self.editor.focus(focus, work.out_tokens)
+        return self.blocks.finish(layer, hidden, z, self._index(work.out_rows, focus))
 
 
 def _chunks(stop: int, rows: int, limit: int) -> list[range]:
@@ -97,47 +96,48 @@ class _Cohort:
     """Consecutive variants that change the same tokens, and the states of those tokens under each."""
 
     def __init__(self, layers: Layers, members: list[int]) -> None:
-        editor, layout, embedded = layers.editor, layers.layout, layers.blocks.embedded
-        prompts, self.layers, self.first = layout.prompts, layers, members[0]
+        self.layers, self.first = layers, members[0]
+        editor, layout = layers.editor, layers.layout
+        prompts, embedded = layout.prompts, layers.blocks.embedded
         changed = downstream(prompts, layout.batch.union(editor.variants[self.first])) | prompts.scored
-        self.work = Work(layout, changed, changed), Work(layout, changed, prompts.scored)
+        self.work = LayerWork(layout, changed, changed), LayerWork(layout, changed, prompts.scored)
         self.entries = [_entry(editor.variants[member]) for member in members]
         self.states = embedded.new_empty(len(members), len(self.work[0].rows), embedded.shape[1])
 
     def cost(self, layer: int) -> int:
         return self.states.shape[1] * bisect_left(self.entries, (layer + 1, False))
 
-    def _numbered(self, who: range) -> range:
-        return range(self.first + who.start, self.first + who.stop)
+    def _numbered(self, chunk: range) -> range:
+        return range(self.first + chunk.start, self.first + chunk.stop)
 
     def step(
-        self, layer: int, final: bool, hidden: Tensor, intact: _Attended, base: Work, chunk_rows: int
+        self, layer: int, final: bool, hidden: Tensor, intact: _Attended, base: LayerWork, chunk_rows: int
     ) -> None:
         """Pass one layer, whose input was ``hidden`` in the run without variants."""
         work, states = self.work[final], self.states
         joined, early, late = (bisect_left(self.entries, (layer, stage)) for stage in (0, 1, 2))
         states[joined:early] = hidden[work.rows]
-        size, own = len(work.out_rows), torch.searchsorted(base.out_rows, work.out_rows)
-        for who in _chunks(late, states.shape[1], chunk_rows):
+        size = len(work.out_rows)
+        intact_rows = torch.searchsorted(base.out_rows, work.out_rows)
+        for chunk in _chunks(late, states.shape[1], chunk_rows):
             # Variants up to `early` need their own attention; the rest start from the intact heads.
-            full = range(who.start, min(who.stop, early))
-            fresh = own.repeat(len(who) - len(full))
+            full = range(chunk.start, min(chunk.stop, early))
+            fresh = intact_rows.repeat(len(chunk) - len(full))
             inputs, z = intact.hidden[fresh], intact.z[fresh]
             if full:
                 state = states[full.start : full.stop].flatten(0, 1)
-                mine = self.layers.attend(work, layer, state, self._numbered(full), intact.keys_and_values)
-                inputs, z = (
-                    torch.cat(p) if len(fresh) else p[0] for p in ((mine.hidden, inputs), (mine.z, z))
-                )
-            output = self.layers.finish(work, layer, inputs, z, self._numbered(who))
-            states[who.start : who.stop, :size] = output.unflatten(0, (-1, size))
+                edited = self.layers.attend(work, layer, state, self._numbered(full), intact.keys_and_values)
+                inputs = torch.cat([edited.hidden, inputs]) if len(fresh) else edited.hidden
+                z = torch.cat([edited.z, z]) if len(fresh) else edited.z
+            output = self.layers.finish(work, layer, inputs, z, self._numbered(chunk))
+            states[chunk.start : chunk.stop, :size] = output.unflatten(0, (-1, size))
         work.release()
 
     def outputs(self, rows: Tensor, output_rows: int) -> Iterator[tuple[list[int], Outputs]]:
-        own = torch.searchsorted(self.work[1].out_rows, rows)
-        for who in _chunks(len(self.states), len(own), output_rows):
-            states = self.states[who.start : who.stop, own]
-            yield list(self._numbered(who)), unembed(self.layers.editor.model, states)
+        scored = torch.searchsorted(self.work[1].out_rows, rows)
+        for chunk in _chunks(len(self.states), len(scored), output_rows):
+            states = self.states[chunk.start : chunk.stop, scored]
+            yield list(self._numbered(chunk)), unembed(self.layers.editor.model, states)
 
 
 def run_fast(
@@ -151,7 +151,8 @@ def run_fast(
         output_rows: How many are unembedded at once.
         score: False to stop after the last layer that is read, and yield nothing.
     """
-    batch, prompts, variants, reads = editor.batch, editor.batch.prompts, editor.variants, editor.reads
+    batch, variants, reads = editor.batch, editor.variants, editor.reads
+    prompts = batch.prompts
     layout = Layout(batch, shared_prefix(batch, editor.all_edits))
     layers = Layers(editor, layout, prompts.inputs, torch.arange(len(layout.tokens)))
     depth = len(editor.model.blocks) if score or not reads else max(layer for _, layer in reads.places) + 1
@@ -160,14 +161,16 @@ def run_fast(
         wanted = wanted | batch.select(reads.positions)
         editor.read_tokens = layout.tokens[layout.row.flatten()[editor.read_tokens]]
     # In the last layer, only the tokens that are scored or read need an output.
-    base_work = Work(layout, prompts.real, prompts.real), Work(layout, prompts.real, wanted)
+    base_work = LayerWork(layout, prompts.real, prompts.real), LayerWork(layout, prompts.real, wanted)
     runs = groupby(range(len(variants)), lambda index: _touches(variants[index]))
-    cohorts, hidden = [_Cohort(layers, list(members)) for _, members in runs], layers.blocks.embedded
+    cohorts = [_Cohort(layers, list(members)) for _, members in runs]
+    hidden = layers.blocks.embedded
     cost = [len(hidden) + sum(cohort.cost(layer) for cohort in cohorts) for layer in range(depth)]
 
-    with hooked(editor.hooks(skip=UNHOOKED)):
+    with hooked(editor.hooks(packed=True)):
         for layer in range(depth):
-            base = base_work[final := layer == depth - 1]
+            final = layer == depth - 1
+            base = base_work[final]
             intact = layers.attend(base, layer, hidden, None, [])
             for cohort in cohorts:
                 cohort.step(layer, final, hidden, intact, base, chunk_rows)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from interp_icl.engine.edits import Edit, Source
+from interp_icl.engine.batches import Batch
+from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast.blocks import Blocks
-from interp_icl.engine.placement import Batch
 from interp_icl.engine.plain import additive, within
+from interp_icl.engine.values import Source
 from interp_icl.models.anatomy import Window
 from interp_icl.prompts.core import Prompts
 
@@ -42,9 +43,11 @@ def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
     prompts = batch.prompts
     if len(prompts) == 1:
         return 0
-    alike = prompts.real.all(0) & ~batch.union([e for e in edits if isinstance(e.value, Source)]).any(0)
-    chosen = {id(where): where for e in edits for where in (e.positions, e.keys) if where is not None}
-    selections = [batch.select(where) for where in chosen.values()]
+    alike = prompts.real.all(0) & ~batch.union(
+        [edit for edit in edits if isinstance(edit.value, Source)]
+    ).any(0)
+    chosen = {where for edit in edits for where in (edit.positions, edit.keys) if where is not None}
+    selections = [batch.select(where) for where in chosen]
     parts = () if prompts.sides is None else (prompts.sides, prompts.demos)
     for tensor in (prompts.inputs, prompts.positions, *parts, *selections):
         alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
@@ -81,7 +84,7 @@ class Layout:
         return self.row[self.spread(mask) & self.distinct]
 
 
-class Work:
+class LayerWork:
     """One layer's work for a variant: keys and values for ``changed`` tokens, outputs for ``wanted`` ones.
 
     All other tokens keep the keys and values that they have. Only ``known`` ones exist yet; by default all.
@@ -148,9 +151,9 @@ def _blocks(
         yield from parts
         return
     for who, asks, seen in parts:
-        own = torch.arange(len(prompts))[who, None, None]
+        ids = torch.arange(len(prompts))[who, None, None]
         for run in index[(wanted[who] & asks).any(0)].split(_BLOCK_QUERIES):
-            yield who, torch.isin(index, run), seen & prompts.sees(own, run[:, None], index).any(1).any(0)
+            yield who, torch.isin(index, run), seen & prompts.sees(ids, run[:, None], index).any(1).any(0)
 
 
 def _take(tensor: Tensor, index: Tensor) -> Tensor:
@@ -183,7 +186,9 @@ class Listed(NamedTuple):
 class _Segment:
     """Queries that are padded to one length for attention: the shared prefix, or the rest of each prompt."""
 
-    def __init__(self, work: Work, layout: Layout, queries: Tensor, kept: Tensor, changed: Tensor) -> None:
+    def __init__(
+        self, work: LayerWork, layout: Layout, queries: Tensor, kept: Tensor, changed: Tensor
+    ) -> None:
         self.batch, self.prompts = layout.batch, layout.prompts
         self.queries, self.kept, self.changed = (Listed.of(mask) for mask in (queries, kept, changed))
         self.prompt = torch.arange(len(queries))[:, None]
@@ -219,13 +224,10 @@ class _Segment:
         key = window, count, layer == 0 and self.prompts.first_layer_differs
         if key not in self._packs:
             variant = torch.arange(count)[:, None]
-            own = (
-                self._sees(self.changed, window, layer)[:, None, :, None]
-                & (variant == variant.T)[:, None, :, None]
-            )
-            mask = torch.cat(
-                [self._sees(self.kept, window, layer).repeat(1, count, 1), own.flatten(3).flatten(1, 2)], 2
-            )
+            same_variant = (variant == variant.T)[:, None, :, None]
+            to_changed = self._sees(self.changed, window, layer)[:, None, :, None] & same_variant
+            to_kept = self._sees(self.kept, window, layer).repeat(1, count, 1)
+            mask = torch.cat([to_kept, to_changed.flatten(3).flatten(1, 2)], 2)
             device = blocks.weight.device  # a pack serves every layer, so its indices move once
             self._packs[key] = _Pack(
                 queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1).to(device),
@@ -246,6 +248,6 @@ class _Segment:
             asks = self.batch.select(edit.positions)[self.prompt, self.queries.at]
             rows = (applies[:, None] & asks[:, None]).flatten(1)
             pairs = rows[:, None, :, None] & self.batch.keys(edit)[self.prompt, columns][:, None, None]
-            own = list(edit.heads) if edit.heads else slice(None)
-            mask[:, own] = mask[:, own].masked_fill(pairs.to(mask.device), torch.finfo(mask.dtype).min)
+            chosen = list(edit.heads) if edit.heads else slice(None)
+            mask[:, chosen] = mask[:, chosen].masked_fill(pairs.to(mask.device), torch.finfo(mask.dtype).min)
         return pack._replace(mask=mask, triangular=False)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.borrowing import evaluating, fused_forwards, replaced, unhooked
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast.layers import run_fast
-from interp_icl.engine.placement import Batch, Editor, Reads
+from interp_icl.engine.placement import Editor
 from interp_icl.engine.plain import forward, scored_logits
 from interp_icl.models.agreement import TOLERANCE, distance
 from interp_icl.models.anatomy import head_counts, hf_config, weight_like, windows

@@ -22,6 +22,10 @@ class Piece(NamedTuple):
     ids: Tensor
     rows: Tensor = torch.zeros(1, dtype=torch.long)
 
+    @property
+    def size(self) -> int:
+        return len(self.ids) * len(self.rows)
+
 
 class Found(NamedTuple):
     """A piece's values [row, prompt, ...] on the CPU, and any activations that it read."""
@@ -30,13 +34,13 @@ class Found(NamedTuple):
     kept: dict[Place, Tensor] | None = None
 
 
-Work = Callable[[Piece, Callable[[float], None]], Found]
+Task = Callable[[Piece, Callable[[float], None]], Found]
 """Does a piece, and tells the function that it is given of each finished fraction."""
 
 
 def dispatch(
     pieces: list[Piece],
-    work: Work,
+    task: Task,
     prompts: int,
     key: Callable[[], str],
     receive: Callable[[Tensor, dict[Place, Tensor]], None],
@@ -51,27 +55,33 @@ def dispatch(
     """
     cluster.require_same(lambda: f"{key()} {digest(*(part for piece in pieces for part in piece))}")
     rows = 1 + max(int(piece.rows.max()) for piece in pieces)
-    table, shared, released = Table(rows, prompts, key if journal else None), cluster.size(), time.monotonic()
+    table = Table(rows, prompts, key if journal else None)
     todo = [piece for piece in pieces if not table.done[piece.rows[:, None], piece.ids].all()]
     if progress and cluster.rank() == 0 and table.done.any():
         print(f"Resuming a sweep of which {table.done.double().mean():.0%} was done.", file=sys.stderr)
+    for ids, kept in table.earlier_reads():
+        receive(ids, kept)
+    processes = cluster.size()
 
     def do(piece: Piece) -> Found:
-        size = shared * len(piece.ids) * len(piece.rows)
         with resumable(None):  # the passes inside a piece are part of it
-            found = work(piece, lambda fraction: bar.update(min(fraction * size, total - bar.n)))
-        if shared == 1 or not found.kept:
+            found = task(
+                piece, lambda fraction: bar.update(min(fraction * processes * piece.size, total - bar.n))
+            )
+        if processes == 1 or not found.kept:
             return found
         # A view would be sent with all of its storage.
-        return Found(found.values, {place: own.to("cpu", copy=True) for place, own in found.kept.items()})
+        return Found(found.values, {place: rows.to("cpu", copy=True) for place, rows in found.kept.items()})
 
-    total = sum(len(piece.ids) * len(piece.rows) for piece in todo)
+    total = sum(piece.size for piece in todo)
+    released = time.monotonic()
     with progress_bar(total, progress) as bar:
         try:
             for piece, found in cluster.spread(todo, do):
-                table.put(piece.rows, piece.ids, found.values)
                 if found.kept is not None:
                     receive(piece.ids, found.kept)
+                    table.keep_read(piece.ids, found.kept)
+                table.put(piece.rows, piece.ids, found.values)
                 if time.monotonic() - released > 1:  # it costs a few percent of a second to get it again
                     release_memory()
                     released = time.monotonic()

@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from interp_icl.engine.edits import Edit, Source
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.values import Source
 from interp_icl.models.anatomy import hf_config
 from interp_icl.models.weights import each_weight
-from interp_icl.prompts.cells import right_answers
 from interp_icl.prompts.core import Prompts, digest, raw_bytes
 
 _NO_EFFECT = ("origin", "schemes", "settings")
@@ -32,12 +32,10 @@ def job_key(*parts: Any) -> str:
             return f"{part.dtype} {list(part.shape)} {digest(part)}"
         if isinstance(part, Source):
             return spelt([type(part).__name__, part.identity()])
-        if isinstance(part, Prompts | Edit):
-            own = [getattr(part, field.name) for field in fields(part) if field.name not in _NO_EFFECT]
-            origin = getattr(part, "origin", None)
-            choices = [getattr(origin, name, None) for name in ("answers", "tasks")]
-            choices.append([right_answers(item.answer) for item in getattr(origin, "items", ())])
-            return spelt([own, choices, getattr(part, "first_layer_differs", None)])
+        if isinstance(part, Prompts):
+            return spelt([_fields(part), part.origin.identity(), part.first_layer_differs])
+        if isinstance(part, Edit):
+            return spelt(["a function" if callable(value) else value for value in _fields(part)])
         if isinstance(part, dict):
             return spelt(list(part.items()))
         if isinstance(part, list | tuple | range):
@@ -49,6 +47,17 @@ def job_key(*parts: Any) -> str:
         raise TypeError(f"A {type(part).__name__} has no key: its repr may leave out some of its content.")
 
     return spelt(parts)[:32]
+
+
+def _fields(record: Any) -> list[Any]:
+    return [getattr(record, field.name) for field in fields(record) if field.name not in _NO_EFFECT]
+
+
+def has_function(part: Any) -> bool:
+    """Whether any edit in some nested lists has a function as its value. No key can tell those apart."""
+    if isinstance(part, list | tuple):
+        return any(map(has_function, part))
+    return isinstance(part, Edit) and callable(part.value)
 
 
 def weights_key(model: Any) -> str:

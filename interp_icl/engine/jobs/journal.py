@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from interp_icl import cluster
 from interp_icl.checks import check_result_size
+from interp_icl.engine.sites import Place
 from interp_icl.models.checkpoints import write_tensors
+from interp_icl.prompts.core import digest
 from interp_icl.results.storage import read_tensors
 
 _LEAST_SECONDS = 1.0
@@ -54,26 +58,52 @@ class Table:
 
     def __init__(self, rows: int, prompts: int, key: Callable[[], str] | None) -> None:
         check_result_size(rows * prompts)
-        self.values, self.done = torch.empty(0), torch.zeros(rows, prompts, dtype=torch.bool)
+        self.values = torch.empty(0)
+        self.done = torch.zeros(rows, prompts, dtype=torch.bool)
+        self._journal = _journal.get()
         self._path: Path | None = None
-        self._unsaved, self._started = False, time.monotonic()
+        self._unsaved = False
+        self._started = time.monotonic()
         self._due = self._started + _LEAST_SECONDS
-        if key is not None and (kept := cluster.from_first(lambda: self._open(key))):
-            self.values, self.done = kept["values"], kept["done"]
+        self._read_files: list[Path] = []
+        if key is not None:
+            stored, self._read_files = cluster.from_first(lambda: self._open(key))
+            self.values, self.done = stored.get("values", self.values), stored.get("done", self.done)
 
-    def _open(self, key: Callable[[], str]) -> dict[str, Tensor]:
-        if (journal := _journal.get()) is None:
-            return {}
-        self._path = journal.folder / f"sweep-{key()}.safetensors"
-        journal.used.add(self._path)
-        return read_tensors(self._path) if self._path.exists() else {}
+    def _open(self, key: Callable[[], str]) -> tuple[dict[str, Tensor], list[Path]]:
+        if self._journal is None:
+            return {}, []
+        self._path = self._journal.folder / f"sweep-{key()}.safetensors"
+        read_files = sorted(self._path.parent.glob(f"{self._path.stem}-*.safetensors"))
+        self._journal.used |= {self._path, *read_files}
+        return read_tensors(self._path) if self._path.exists() else {}, read_files
 
-    def put(self, rows: Tensor, ids: Tensor, found: Tensor) -> None:
+    def earlier_reads(self) -> Iterator[tuple[Tensor, dict[Place, Tensor]]]:
+        """The prompts and the activations of each piece that an earlier run kept."""
+        for path in self._read_files:
+            stored = cluster.from_first(partial(read_tensors, path))
+            ids = stored.pop("ids")
+            yield ids, {(name.split()[0], int(name.split()[1])): rows for name, rows in stored.items()}
+
+    def keep_read(self, ids: Tensor, read: dict[Place, Tensor]) -> None:
+        if self._journal is not None and self._path is not None:
+            path = self._path.with_stem(f"{self._path.stem}-{digest(ids)}")
+            self._journal.used.add(path)
+            write_tensors(
+                path, {"ids": ids} | {f"{site} {layer}": rows for (site, layer), rows in read.items()}
+            )
+
+    def put(self, rows: Tensor, ids: Tensor, values: Tensor) -> None:
         if not self.values.numel():
-            check_result_size(self.done.numel() * found[0, 0].numel())
-            self.values = found.new_zeros(*self.done.shape, *found.shape[2:])
-        self.values[rows[:, None], ids] = found
-        self.done[rows[:, None], ids], self._unsaved = True, True
+            check_result_size(self.done.numel() * values[0, 0].numel())
+            self.values = values.new_zeros(*self.done.shape, *values.shape[2:])
+        if values.shape[2:] != self.values.shape[2:]:  # a metric gives some prompts more numbers than others
+            count = max(values.shape[2], self.values.shape[2])
+            check_result_size(self.done.numel() * count)
+            self.values, values = _padded(self.values, count), _padded(values, count)
+        self.values[rows[:, None], ids] = values
+        self.done[rows[:, None], ids] = True
+        self._unsaved = True
         if time.monotonic() >= self._due:
             self.save()
 
@@ -84,3 +114,8 @@ class Table:
             self._unsaved = False
             write_tensors(self._path, {"values": self.values, "done": self.done})
             self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _SLOWDOWN)
+
+
+def _padded(values: Tensor, count: int) -> Tensor:
+    missing = count - values.shape[-1]
+    return F.pad(values, (0, missing), value=torch.nan) if missing else values

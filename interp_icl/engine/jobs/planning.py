@@ -1,6 +1,7 @@
 """Cut a job into pieces that fit a memory budget."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from interp_icl import cluster
 from interp_icl.checks import positive, whole_number
-from interp_icl.engine.edits import Source, Variant
+from interp_icl.engine.batches import Batch, Reads
+from interp_icl.engine.edits import Variant
 from interp_icl.engine.fast.packing import downstream
-from interp_icl.engine.placement import Batch, Reads
-from interp_icl.engine.sites import SITES
+from interp_icl.engine.sites import SITES, Place, width_at
+from interp_icl.engine.values import Source
 from interp_icl.models.anatomy import rope_switch, weight_like
 from interp_icl.prompts.core import Prompts
 
@@ -57,7 +59,7 @@ class Planner:
 
     def __init__(self, model: Any, options: Options) -> None:
         cfg, weight = model.cfg, weight_like(model)
-        self.cfg, self.options = cfg, options
+        self.model, self.cfg, self.options = model, cfg, options
         self.item = max(4, weight.element_size())
         self.budget = _usual_bytes(weight.device) if options.memory_gb is None else options.memory_gb * 1e9
         self.rope_switch = rope_switch(model)
@@ -74,36 +76,41 @@ class Planner:
         self, prompts: Prompts, standing: Variant, variants: Sequence[Variant], reads: Reads | None
     ) -> Iterator[tuple[Tensor, range]]:
         """Batches of prompts, each with a range of variants."""
-        whole, edits = Batch(prompts, torch.arange(len(prompts))), [e for v in variants for e in v]
+        whole = Batch(prompts, torch.arange(len(prompts)))
+        edits = [edit for variant in variants for edit in variant]
         looked_up = [edit for edit in (*standing, *edits) if isinstance(edit.value, Source)]
         group, prefix = _prefix_groups(whole.prompts, whole.union(looked_up))
-        own = whole.prompts.real & ~prefix
+        unshared = whole.prompts.real & ~prefix
         changed = downstream(whole.prompts, whole.union(edits)) | whole.prompts.scored
-        rows, lengths = own.sum(1), prompts.lengths
-        tail = (changed & own).sum(1) * bool(variants)
-        kept = whole.union(looked_up).sum(1) * len({edit.place for edit in looked_up})
+        lengths = prompts.lengths
+        rows = unshared.sum(1)
+        changed_rows = (changed & unshared).sum(1) if variants else torch.zeros_like(rows)
+        kept = whole.union(looked_up).sum(1) * self._numbers({edit.place for edit in looked_up}, lengths)
         asking = rows.clamp(min=32)
         if reads:
             read = whole.select(reads.positions).sum(1)
-            kept += read * (1 if reads.summarise else len(reads.places))
+            kept += read * (self.width if reads.summarise else self._numbers(reads.places, lengths))
             asking = lengths if reads.attention else asking.maximum(read)
         attention = lengths * (6 * self.width + 4 * self.cfg.n_heads * asking)
-        memory = rows * self.token_bytes + self.item * (
-            attention + self.width * (2 * kept + tail * len(variants))
-        )
+        states = self.width * changed_rows * len(variants)
+        memory = rows * self.token_bytes + self.item * (attention + 2 * kept + states)
         limits = [
             (memory, self.budget / 2),
             (rows, 1.2 * self.chunk_rows),
-            (tail, self.chunk_rows),
+            (changed_rows, self.chunk_rows),
             (prompts.scored.sum(1), self.output_rows),
         ]
         for ids in self.batches(prompts, limits, group):
-            state = (
-                int((changed & own)[ids].sum() + (changed & prefix)[ids[0]].sum()) * self.width * self.item
-            )
-            step = max(1, int(self.budget / 2 / state))
+            tokens = int((changed & unshared)[ids].sum() + (changed & prefix)[ids[0]].sum())
+            step = max(1, int(self.budget / 2 / (tokens * self.width * self.item)))
             for start in range(0, max(1, len(variants)), step):
                 yield ids, range(start, min(start + step, len(variants)))
+
+    def _numbers(self, places: Collection[Place], lengths: Tensor) -> Tensor:
+        """How many numbers one token has at all of these places [prompt]."""
+        with_keys = sum(SITES[site].has_keys for site, _ in places)
+        widths = sum(width_at(self.model, place) for place in places if not SITES[place[0]].has_keys)
+        return widths + with_keys * self.cfg.n_heads * lengths
 
     def plain(
         self, prompts: Prompts, layers_kept: int, reads: Reads | None, unembedded: int = 1
@@ -114,12 +121,10 @@ class Planner:
             unembedded: How many states of each scored token are unembedded.
         """
         lengths = prompts.lengths
-        pairs = self.item * self.cfg.n_heads * lengths**2
-        memory = (
-            layers_kept * self._in_one_block(lengths) + lengths * self.item * self.width * self.cfg.n_layers
-        )
-        for site, _ in reads.places if reads and not reads.summarise else ():
-            memory += pairs if SITES[site].has_keys else lengths * self.item * self.width
+        streams = lengths * self.item * self.width * self.cfg.n_layers
+        memory = layers_kept * self._in_one_block(lengths) + streams
+        if reads and not reads.summarise:
+            memory += lengths * self.item * self._numbers(reads.places, lengths)
         # Every prompt is unembedded at each position where any prompt of its batch is scored.
         memory += lengths.clamp(max=int(prompts.scored.any(0).sum())) * self.output_bytes * unembedded
         limits = [(memory, self.budget), (lengths, 2 * self.chunk_rows)]
@@ -158,16 +163,21 @@ class Planner:
         limits = [*limits, (torch.ones_like(lengths), self.options.batch_size or len(lengths))]
         order = (group * (lengths.max() + 1) + lengths).argsort(stable=True)
         share = torch.stack([cost.double() / limit for cost, limit in limits]).amax(0)
-        groups, made = order.split(group[order].unique_consecutive(return_counts=True)[1].tolist()), 0
-        for members, final in ((own, own is groups[-1]) for own in groups):
+        groups = order.split(group[order].unique_consecutive(return_counts=True)[1].tolist())
+        made = 0
+        for members in groups:
+            is_last_group = members is groups[-1]
             costs = share[members].cumsum(0)
             while len(members):
                 spent = costs[-len(members)] - share[members[0]]
-                fits = int(torch.searchsorted(costs[-len(members) :], spent + 1 + 1e-9, right=True))
-                count = -(-len(members) // max(1, fits))
-                size = -(-len(members) // (count + final * (-(made + count) % cluster.size())))
+                fitting = int(torch.searchsorted(costs[-len(members) :], spent + 1 + 1e-9, right=True))
+                count = math.ceil(len(members) / max(1, fitting))
+                if is_last_group:
+                    count += -(made + count) % cluster.size()
+                size = math.ceil(len(members) / count)
                 yield members[:size]
-                members, made = members[size:], made + 1
+                members = members[size:]
+                made += 1
 
 
 def _prefix_groups(prompts: Prompts, unsharable: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,20 @@
 """Path patching: the effect of one head on another, through no third head."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from interp_icl.engine.edits import Edit, Lookup, Source
+from interp_icl.engine.batches import Reads
+from interp_icl.engine.edits import Edit
 from interp_icl.engine.fast.packing import downstream
-from interp_icl.engine.placement import Reads
 from interp_icl.engine.readouts import Readout
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
 from interp_icl.engine.sources import Recording
-from interp_icl.models.anatomy import head_counts
+from interp_icl.engine.values import Lookup, Source
+from interp_icl.models.anatomy import attention_layers
 from interp_icl.prompts.core import Prompts
 
 Head = tuple[int, int]
@@ -43,15 +44,15 @@ def batches(engine: Engine, prompts: Prompts, paths: Sequence[Path], reach: Tens
     """Sets of prompts whose recordings, at the tokens ``reach``, fit in half of the memory budget."""
     layers = len({(sender, receiver[0]) for sender, receiver in paths if receiver}) + len(engine.model.blocks)
     planner = engine.planner
-    each = downstream(prompts, reach).sum(1) * layers * planner.width * planner.item
-    return list(planner.batches(prompts, [(each, planner.budget / 2)]))
+    memory = downstream(prompts, reach).sum(1) * layers * planner.width * planner.item
+    return list(planner.batches(prompts, [(memory, planner.budget / 2)]))
 
 
-def patch_paths(
+def cut_paths(
     engine: Engine,
     prompts: Prompts,
     paths: Sequence[Path],
-    ablation: Callable[[Head], Edit],
+    ablations: Mapping[Head, Edit],
     readout: Readout,
 ) -> Tensor:
     """The readout intact in row 0, and with each path cut after it [1 + path, prompt, ...].
@@ -61,25 +62,28 @@ def patch_paths(
     takes that output, in an otherwise ordinary pass. The notes stay in this process, so run it alone.
     """
     senders = list(dict.fromkeys(sender for sender, _ in paths))
-    reach = downstream(prompts, prompts.select(ablation(senders[0]).positions))
-    layers, intact = (
-        [layer for layer, count in enumerate(head_counts(engine.model)) if count],
-        Recording(reach),
-    )
+    reach = downstream(prompts, prompts.select(ablations[senders[0]].positions))
+    layers = attention_layers(engine.model)
+    intact = Recording(reach)
     engine.read(prompts, Reads([("z", layer) for layer in layers], reach, intact.store))
+    inner = [(sender, receiver) for sender, receiver in paths if receiver]
     holding = {
-        sender: _Holding(intact, {("z", to[0]) for own, to in paths if own == sender and to})
+        sender: _Holding(intact, {("z", receiver[0]) for start, receiver in inner if start == sender})
         for sender in senders
     }
-    held = [
-        [
-            ablation(sender),
-            *(Edit("z", layer, None, reach, "set", own) for layer in layers if layer > sender[0]),
+
+    def cut_from_all(sender: Head) -> list[Edit]:
+        later = [layer for layer in layers if layer > sender[0]]
+        return [
+            ablations[sender],
+            *(Edit("z", layer, positions=reach, value=holding[sender]) for layer in later),
         ]
-        for sender, own in holding.items()
-    ]
-    first = engine.score(prompts, held, readout)
-    direct = dict(zip(senders, first[1:], strict=True))
-    inner = [[Edit("z", to[0], [to[1]], reach, "set", holding[sender].noted)] for sender, to in paths if to]
-    rows = iter(engine.score(prompts, inner, readout)[1:] if inner else ())
-    return torch.stack([first[0], *(next(rows) if to else direct[sender] for sender, to in paths)])
+
+    baseline, *direct = engine.score(prompts, [cut_from_all(sender) for sender in senders], readout)
+    scores: dict[Path, Tensor] = {(sender, None): row for sender, row in zip(senders, direct, strict=True)}
+    if inner:
+        received = [
+            [Edit("z", layer, [head], reach, value=holding[sender].noted)] for sender, (layer, head) in inner
+        ]
+        scores |= dict(zip(inner, engine.score(prompts, received, readout)[1:], strict=True))
+    return torch.stack([baseline, *(scores[path] for path in paths)])

@@ -8,12 +8,12 @@ from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import check_result_size, whole_number
+from interp_icl.engine.batches import Reads
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.placement import Reads
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
-from interp_icl.methods.heads.ablator import by_layer, checked_heads
+from interp_icl.methods.heads.naming import by_layer, checked_heads
 from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.results.attention import Attention
 from interp_icl.results.heads import Head, head_name
@@ -31,14 +31,15 @@ def attention_patterns(
 ) -> Attention:
     """The attention of ``heads`` on the prompt numbered ``index``."""
     index = whole_number("index", index, -len(prompts), len(prompts) - 1)
-    engine, prompt = Engine(model, **options), prompts[index].under(scheme)
+    engine = Engine(model, **options)
+    prompt = prompts[index].under(scheme)
     chosen = checked_heads(model, heads)
     check_result_size(len(chosen) * int(prompt.lengths) ** 2)
     layers = dict(by_layer(chosen))
-    found: dict[Place, Tensor] = {}
+    read: dict[Place, Tensor] = {}
     places = [("pattern", layer) for layer in layers]
-    engine.read(prompt, Reads(places, "all", lambda _, kept: found.update(kept), heads=layers))
-    patterns = [found["pattern", layer][:, layers[layer].index(head)] for layer, head in chosen]
+    engine.read(prompt, Reads(places, "all", lambda _, kept: read.update(kept), heads=layers))
+    patterns = [read["pattern", layer][:, layers[layer].index(head)] for layer, head in chosen]
     return Attention(
         patterns=widen(torch.stack(patterns).cpu()),
         heads=[head_name(head) for head in chosen],

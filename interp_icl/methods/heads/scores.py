@@ -2,34 +2,28 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Unpack
+from typing import Literal, Unpack, get_args
 
 import torch
 from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import one_of
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.placement import Batch, Reads
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
 from interp_icl.engine.sources import Recording
-from interp_icl.methods.heads.ablator import checked_heads
+from interp_icl.methods.heads.naming import checked_heads
 from interp_icl.models.anatomy import head_counts
-from interp_icl.prompts.core import Positions, Prompts, Role, Scheme
+from interp_icl.prompts.core import Positions, Prompts, Scheme
 from interp_icl.results.grids import Grid
 from interp_icl.results.heads import Head, head_name
 
 _EVEN = "attention spread evenly over the visible tokens"
 _SIGNED = "Weights that are not a softmax count by their size, over the sum of sizes in their row."
-_ROLES = {
-    "BOS": [Role.BOS],
-    "text": [Role.TEXT],
-    "template": [Role.TEMPLATE],
-    "inputs": [Role.INPUT],
-    "labels": [Role.LABEL],
-    "query": [Role.QUERY_TEMPLATE, Role.QUERY_INPUT, Role.ANSWER],
-}
+_ROLES = {"BOS": "bos"} | {name: name for name in ("text", "template", "inputs", "labels", "query")}
+Grouping = Literal["role", "demonstration", "span"]
 
 
 def _mass(
@@ -38,27 +32,30 @@ def _mass(
     layers: Sequence[int],
     askers: Tensor,
     pairs: Callable[[Batch], Sequence[Tensor]],
-) -> tuple[Tensor, Tensor]:
-    """The mean share of attention on some pairs of tokens [set, layer, head, prompt]; and if it were even.
+) -> Tensor:
+    """The share of attention on some pairs of tokens, and if it were even [2, set, layer, head, prompt].
 
     ``pairs`` gives a mask [prompt, query pos, key pos] for each set. Only ``askers`` that have a pair count.
     """
-    counts, found = head_counts(engine.model), Recording(prompts.token_at("last"))
+    counts = head_counts(engine.model)
+    shares = Recording(prompts.token_at("last"))
 
     @lru_cache(maxsize=1)
     def keys_of(batch: Batch) -> Tensor:
-        asking, shape = batch.select(askers), (len(batch.ids), batch.width, batch.width)
+        asking = batch.select(askers)
+        shape = len(batch.ids), batch.width, batch.width
         return torch.stack([mask.expand(shape)[asking] for mask in pairs(batch)], 2).float()
 
     def mean_share(batch: Batch, weights: Tensor) -> Tensor:
         """From [asking token, head, key] to [prompt, head, set]."""
-        asking, keys = batch.select(askers), keys_of(batch).to(weights.device)
-        shares = weights @ keys / weights.sum(2, keepdim=True).clamp(min=1e-30)
-        sums, tokens = (
-            torch.zeros(len(asking), *part.shape[1:]).index_add_(0, asking.nonzero()[:, 0], part.cpu())
-            for part in (shares, keys.amax(1, keepdim=True))
-        )
-        return sums / tokens
+        owners = batch.select(askers).nonzero()[:, 0]
+        keys = keys_of(batch).to(weights.device)
+
+        def by_prompt(rows: Tensor) -> Tensor:
+            return torch.zeros(len(batch.ids), *rows.shape[1:]).index_add_(0, owners, rows.cpu())
+
+        of_tokens = weights @ keys / weights.sum(2, keepdim=True).clamp(min=1e-30)
+        return by_prompt(of_tokens) / by_prompt(keys.amax(1, keepdim=True))
 
     @lru_cache(maxsize=2)
     def even_share(batch: Batch, first_layer: bool) -> Tensor:
@@ -67,16 +64,16 @@ def _mass(
 
     def average(batch: Batch, place: Place, weights: Tensor) -> Tensor:
         """[prompt, head, (the head's own, even attention), set]"""
-        own = mean_share(batch, weights.float().abs())
-        return torch.stack([own, even_share(batch, place[1] == 0).expand_as(own)], 2)
+        actual = mean_share(batch, weights.float().abs())
+        return torch.stack([actual, even_share(batch, place[1] == 0).expand_as(actual)], 2)
 
     places = [("pattern", layer) for layer in dict.fromkeys(layers) if counts[layer]]
-    engine.read(prompts, Reads(places, askers, found.store, average))
-    sets = found.tables[places[0]].shape[3]
+    engine.read(prompts, Reads(places, askers, shares.store, average))
+    sets = shares.tables[places[0]].shape[3]
     both = torch.full((2, sets, len(counts), max(counts), len(prompts)), torch.nan)
-    for (_, layer), table in found.tables.items():
+    for (_, layer), table in shares.tables.items():
         both[:, :, layer, : counts[layer]] = table.cpu().permute(2, 3, 1, 0)
-    return both[0], both[1]
+    return both
 
 
 @analysis
@@ -95,7 +92,8 @@ def score_heads(
     it is the attention on the token after the first occurrence; for regression, a query that repeats an
     example.
     """
-    engine, prompts = Engine(model, **options), prompts.under(scheme)
+    engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
     layers = range(len(model.blocks))
     repeating, source = prompts.origin.repeating(model, prompts, seed)
 
@@ -108,9 +106,9 @@ def score_heads(
     def copies(batch: Batch) -> list[Tensor]:
         return [source[batch.ids, : batch.width, None] == torch.arange(batch.width)]
 
-    own = _mass(engine, prompts, layers, prompts.real, patterns)
+    on_prompts = _mass(engine, prompts, layers, prompts.real, patterns)
     induction = _mass(engine, repeating, layers, source >= 0, copies)
-    values, control = (torch.cat([a[:1], b, a[1:]]) for a, b in zip(own, induction, strict=True))
+    values, control = torch.cat([on_prompts[:, :1], induction, on_prompts[:, 1:]], 1)
     return Grid(
         values=values,
         control=control,
@@ -134,27 +132,33 @@ def attention_shares(
     prompts: Prompts,
     heads: Iterable[Head],
     *,
-    by: str = "role",
+    by: Grouping = "role",
     positions: Positions = "last",
     scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Grid:
-    """The attention of ``heads`` from ``positions``, summed ``by`` ``role`` or ``demonstration``."""
-    engine, prompts, chosen = Engine(model, **options), prompts.under(scheme), checked_heads(model, heads)
-    one_of("by", by, ("role", "demonstration"))
-    if by == "role":
-        spans = {name: torch.isin(prompts.roles, torch.tensor(roles)) for name, roles in _ROLES.items()}
-    else:
-        spans = {str(demo): prompts.demos == demo for demo in range(int(prompts.shots.max()))}
-    spans, askers = {name: span for name, span in spans.items() if span.any()}, prompts.select(positions)
+    """The attention of ``heads`` from ``positions``, ``by`` ``role``, ``demonstration`` or ``span``."""
+    engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
+    chosen = checked_heads(model, heads)
+    one_of("by", by, get_args(Grouping))
+    groups = {
+        "role": _ROLES,
+        "demonstration": {str(demo): f"demonstrations[{demo}]" for demo in range(int(prompts.shots.max()))},
+        "span": {name: name for name in prompts.origin.span_names},
+    }[by]
+    spans = {name: selection for name, selection in groups.items() if prompts.select(selection).any()}
+    askers = prompts.select(positions)
     if not spans or not askers.any(1).all():
-        raise ValueError("Some prompts have no demonstrations, or none of the positions to attend from.")
-    layer, head = (list(part) for part in zip(*chosen, strict=True))
-    found = _mass(
-        engine, prompts, layer, askers, lambda batch: [batch.select(s)[:, None] for s in spans.values()]
-    )
+        raise ValueError(f"Some prompts have no {by}s, or none of the positions to attend from.")
+
+    def keys_of(batch: Batch) -> list[Tensor]:
+        return [batch.select(selection)[:, None] for selection in spans.values()]
+
+    layers = [layer for layer, _ in chosen]
+    shares = _mass(engine, prompts, layers, askers, keys_of)[:, :, layers, [head for _, head in chosen]]
     # A prompt that lacks one of the spans has no share for it, which is a share of zero.
-    values, control = (part[:, layer, head].nan_to_num().transpose(0, 1)[None] for part in found)
+    values, control = shares.nan_to_num().transpose(1, 2)[:, None]
     return Grid(
         values=values,
         control=control,

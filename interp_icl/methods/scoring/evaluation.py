@@ -1,6 +1,6 @@
 """How well does the model do the task?"""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -11,10 +11,18 @@ from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.metrics import MetricLike
 from interp_icl.engine.readouts import Readout
 from interp_icl.engine.runner import Engine
-from interp_icl.prompts import corruption
+from interp_icl.methods import references
 from interp_icl.prompts.answers import best_constant
 from interp_icl.prompts.core import Prompts, Scheme
-from interp_icl.results.scores import COMMONEST, SHOWN, SHUFFLED, WRONG, ZERO_SHOT, Controls, Scores
+from interp_icl.results.scores import (
+    COMMONEST,
+    SHOWN,
+    SHUFFLED,
+    WRONG,
+    ZERO_SHOT,
+    Controls,
+    Scores,
+)
 
 
 @analysis
@@ -26,21 +34,25 @@ def evaluate(
     scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Scores:
-    """Score each prompt.
+    """Score each prompt. The table of mixed prompts has a row for each task.
 
     Args:
         metric: ``logprob`` (of the whole answer; the default for text), ``prob``, ``accuracy`` (every
             answer token is the argmax), ``label_accuracy``, ``logit_diff``, ``kl`` (from the model without
-            edits), ``squared_error`` (the default for regression), a ``Metric``, or a function of one
-            prompt's outputs [scored position, output] and targets [scored position].
+            edits), ``token_logprob`` (one number for each scored token), ``squared_error`` (the default for
+            regression), a ``Metric``, or a function of one prompt's outputs [scored position, output] and
+            targets [scored position] that gives one number or a row of them.
         scheme: An attention scheme; by default the model's own.
     """
-    engine, prompts = Engine(model, **options), prompts.under(scheme)
-    record = metrics.resolved(metrics.fit(prompts) if metric is None else metric, prompts, model)
-    values = engine.sweep(prompts, [], record)[0]
-    return Scores(
-        values=values, queries=prompts.queries, settings=record.settings() | engine.describe(prompts)
+    engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
+    record = metrics.resolved(
+        metrics.fit(prompts) if metric is None else metric, prompts, model, several=True
     )
+    values = engine.sweep(prompts, [], record)[0]
+    by_task: Any = dict(zip(("tasks", "task_names"), prompts.origin.mixed_tasks() or (), strict=False))
+    settings = record.settings() | engine.describe(prompts)
+    return Scores(values=values, queries=prompts.queries, settings=settings, **by_task)
 
 
 @analysis
@@ -48,6 +60,8 @@ def evaluate_controls(
     model: TransformerBridge,
     prompts: Prompts,
     *,
+    metric: MetricLike = None,
+    reference: Prompts | None = None,
     scheme: Scheme | None = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
@@ -55,35 +69,48 @@ def evaluate_controls(
     """Score the prompts beside wrong labels and no demonstrations, and say whether the model learns.
 
     A task with few answers is judged by the choice among them, beside always giving the commonest one.
+
+    Args:
+        metric: The measure that the verdict rests on, before the usual ones.
+        reference: A corrupted version of each prompt, as one more control. It is scored on the same answer.
     """
-    engine, prompts = Engine(model, **options), prompts.under(scheme)
-    versions, explanation, about = {SHOWN: prompts}, [], {"seed": seed}
+    engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
+    versions = {SHOWN: prompts}
+    about: dict[str, Any] = {"seed": seed}
+    explanation = []
     if prompts.shots.min() >= 1:
-        name, kind = (SHUFFLED, corruption.SHUFFLED) if prompts.shots.min() > 1 else (WRONG, corruption.WRONG)
-        versions[name] = prompts.corrupted(kind, seed)
+        name = SHUFFLED if prompts.shots.min() > 1 else WRONG
+        versions[name] = references.with_wrong_labels(prompts, seed)
         about["labels_right"] = versions[name].settings["labels_right"]
         explanation.append(f"In the row {name!r}, {about['labels_right']:.0%} of the labels stayed right.")
     if prompts.shots.max() >= 1:
         versions[ZERO_SHOT] = prompts.zero_shot()
-    measures = list(dict.fromkeys([metrics.fit(prompts), metrics.correctness(prompts)]))
-    if prompts.origin.has_few_answers:
+    if reference is not None:
+        versions["reference"] = references.corrupted_run(prompts, reference, seed)
+    measures = [metrics.fit(prompts), metrics.correctness(prompts)]
+    if prompts.origin.has_rivals:
         measures = [metrics.LABEL_ACCURACY, metrics.LOGIT_DIFF, *measures]
         explanation.append(
             "label_accuracy and logit_diff compare the task's answers with each other. The other measures "
             "score the whole vocabulary, so they also rise when the model learns only the kind of answer."
         )
+    if metric is not None:
+        measures.insert(0, metrics.resolved(metric, prompts, model))
+    measures = list({measure.identity: measure for measure in measures}.values())
     scores = {name: _scores(engine, version, measures) for name, version in versions.items()}
     if (commonest := commonest_answer(prompts)) is not None:
-        scores[COMMONEST] = torch.stack(
-            [commonest if own.rate else commonest * torch.nan for own in measures]
-        )
+        is_accuracy = torch.tensor([measure.rate and measure.identity is not None for measure in measures])
+        scores[COMMONEST] = commonest.where(is_accuracy[:, None], torch.nan)
     return Controls(
         values=torch.stack(list(scores.values()), 1),
-        measures=[metric.name for metric in measures],
+        measures=[measure.name for measure in measures],
         conditions=list(scores),
-        rates=[metric.name for metric in measures if metric.rate],
+        rates=[measure.name for measure in measures if measure.rate],
         base=SHOWN,
-        heading="Does the model learn this task in context?",
+        heading="Does the model learn this task in context?"
+        if prompts.shots.any()
+        else "How well does the model do?",
         explanation=" ".join([f"The verdict rests on {measures[0].name}.", *explanation]),
         queries=prompts.queries,
         settings={"lower_is_better": measures[0].lower_is_better} | about | engine.describe(prompts),
@@ -96,11 +123,13 @@ def _scores(engine: Engine, prompts: Prompts, measures: list[metrics.Metric]) ->
     def run(version: Prompts, readout: Readout) -> Tensor:
         return engine.score(version, [], readout)
 
-    measured = [metric for metric in measures if metric is not metrics.LABEL_ACCURACY]
+    measured = list(measures)
+    if has_margin := metrics.LOGIT_DIFF in measures and metrics.LABEL_ACCURACY in measures:
+        measured.remove(metrics.LABEL_ACCURACY)
     values = dict(zip(measured, metrics.measured_together(run, prompts, measured), strict=True))
-    if metrics.LOGIT_DIFF in values:
+    if has_margin:
         values[metrics.LABEL_ACCURACY] = metrics.LABEL_ACCURACY.function(values[metrics.LOGIT_DIFF])
-    return torch.cat([values[metric] for metric in measures])
+    return torch.cat([values[measure] for measure in measures])
 
 
 def commonest_answer(prompts: Prompts) -> Tensor | None:

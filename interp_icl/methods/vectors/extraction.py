@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Unpack, get_args
 
 import torch
 from torch import Tensor
@@ -13,13 +13,22 @@ from interp_icl.checks import one_of, whole_number
 from interp_icl.engine.branching import score_versions
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import ACCURACY, PROB, SQUARED_ERROR, correctness, measured_together
+from interp_icl.engine.metrics import (
+    ACCURACY,
+    LABEL_ACCURACY,
+    PROB,
+    SQUARED_ERROR,
+    Metric,
+    MetricLike,
+    correctness,
+    measured_together,
+    resolved,
+)
 from interp_icl.engine.readouts import Readout, widen
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sources import activations
 from interp_icl.engine.writes import head_writes
 from interp_icl.methods.heads.ablation import RANDOM_DRAWS
-from interp_icl.methods.heads.ablator import checked_heads, head_grid
+from interp_icl.methods.heads.naming import checked_heads, head_grid
 from interp_icl.methods.vectors.soft_tokens import learn_soft_tokens
 from interp_icl.methods.vectors.vector import (
     CONSTANT,
@@ -41,7 +50,9 @@ from interp_icl.results.heads import Head, most_harmful
 from interp_icl.tasks.splits import Sizes, Split, split
 
 HEAD_COUNTS = (1, 2, 5, 10, 20, 40, 80)
-RANKINGS = ("shuffled labels", "zero-shot")
+Recipe = Literal["heads", "state", "soft-tokens"]
+Ranking = Literal["shuffled labels", "zero-shot"]
+RANKINGS = get_args(Ranking)
 _LAYERS_KEPT = 6
 _CONTROL_PROMPTS = 32
 _SOFT_STEPS, _SOFT_CHECK = 60, 10
@@ -66,14 +77,15 @@ def concept_vector(
     model: TransformerBridge,
     task: Any,
     *,
-    method: str = "heads",
+    method: Recipe = "heads",
     heads: int | None = None,
     layer: int | None = None,
-    rank_on: str | None = None,
+    rank_on: Ranking | None = None,
     rank_with: Sequence[Any] = (),
     other: Any = None,
     shots: int = 10,
     n: int = 128,
+    metric: MetricLike = None,
     seed: int = 0,
     layout: dict[str, Any] | None = None,
     **options: Unpack[RunOptions],
@@ -90,20 +102,25 @@ def concept_vector(
         rank_with: Further tasks. Heads are ranked by their mean effect over all of them and ``task``.
         other: The task whose vector is a control. By default a built-in one, or another function.
         n: The most test prompts.
+        metric: What the test scores; by default accuracy, or squared error. It takes no part in any choice.
         layout: Keywords of ``task.prompts``: ``template``, ``instruction``, ``chat`` and so on.
     """
-    engine, seed = Engine(model, **options), whole_number("seed", seed, 0)
-    one_of("method", method, ("heads", "state", "soft-tokens"))
+    engine = Engine(model, **options)
+    one_of("method", method, get_args(Recipe))
     if method != "heads" and (heads is not None or rank_on or rank_with):
         raise ValueError("heads=, rank_on= and rank_with= are for method='heads'.")
     one_of("rank_on", rank_on or RANKINGS[0], RANKINGS)
     if method == "soft-tokens" and layer is not None:
         raise ValueError("Soft tokens are embeddings, and have no layer.")
-    depth, total = len(model.blocks), len(checked_heads(model, None))
+    depth = len(model.blocks)
+    total = len(checked_heads(model, None))
     layers = range(depth) if layer is None else [whole_number("layer", layer, 0, depth - 1)]
     counts = HEAD_COUNTS if heads is None else [whole_number("heads", heads, 1, total)]
-    shots, sizes = whole_number("shots", shots, 2), Sizes(test=whole_number("n", n, 2))
-    parts = split(model, task, [other, *rank_with], shots, sizes, seed, layout or {})
+    sizes = Sizes(test=whole_number("n", n, 2))
+    parts = split(
+        model, task, [other, *rank_with], whole_number("shots", shots, 2), sizes, seed, layout or {}
+    )
+    record = resolved(correctness(parts.test) if metric is None else metric, parts.test, model)
     generator = torch.Generator().manual_seed(seed)
     if method == "heads":
         # With all heads in the sum, random heads would be no control.
@@ -111,12 +128,12 @@ def concept_vector(
         found = _from_heads(
             engine, parts, counts, layers, [rank_on] if rank_on else RANKINGS, seed, generator
         )
+    elif method == "state":
+        found = _from_states(engine, parts, layers, seed)
     else:
-        found = (
-            _from_states(engine, parts, layers, seed) if method == "state" else _learnt(engine, parts, seed)
-        )
-    scores, draws = _test(engine, parts, found, seed, generator)
-    about = {"method": method, "ranked on": found.ranking, "seed": seed} | correctness(parts.test).settings()
+        found = _learnt(engine, parts, seed)
+    scores, draws = _test(engine, parts, found, record, seed, generator)
+    about = {"method": method, "ranked on": found.ranking, "seed": seed} | record.settings()
     about["labels_right"] = parts.test.shuffled(seed).settings["labels_right"]
     return ConceptVector(
         **found.injection._asdict(),
@@ -143,7 +160,7 @@ def _merit(engine: Engine, prompts: Prompts, edits: Sequence[Edit]) -> Tensor:
 
 def _validated(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> Tensor:
     """Accuracy plus probability, which breaks ties; or minus the squared error [candidate]."""
-    variants = [[each.edit()] for each in candidates]
+    variants = [[candidate.edit()] for candidate in candidates]
     if parts.validation.output == "number":
         return -engine.sweep(parts.validation, variants, SQUARED_ERROR)[1:].mean(1)
 
@@ -158,10 +175,10 @@ def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
     return int(_validated(engine, parts, candidates).argmax())
 
 
-def _at_last(engine: Engine, prompts: Prompts, site: str) -> list[Tensor]:
-    """For each layer, [prompt, head, width]."""
-    places = [(site, layer) for layer in range(len(engine.model.blocks))]
-    return [widen(found) for found in activations(engine, prompts, places, prompts.token_at("last"))]
+def _mean_states(engine: Engine, prompts: Prompts) -> Tensor:
+    """The residual stream at the last token [layer, width]."""
+    places = [("resid_post", layer) for layer in range(len(engine.model.blocks))]
+    return widen(torch.cat(engine.record(prompts, places, prompts.token_at("last")), 1)).mean(0).cpu()
 
 
 class _Means(NamedTuple):
@@ -175,10 +192,11 @@ class _Means(NamedTuple):
 
 
 def _head_means(engine: Engine, prompts: Prompts) -> _Means:
-    layers, means = attention_layers(engine.model), _Means({}, {})
+    layers = attention_layers(engine.model)
+    means = _Means({}, {})
     places = [(site, layer) for layer in layers for site in ("z", "attn_out")]
-    found = activations(engine, prompts, places, prompts.token_at("last"))
-    for layer, z, attn_out in zip(layers, found[::2], found[1::2], strict=True):
+    read = engine.record(prompts, places, prompts.token_at("last"))
+    for layer, z, attn_out in zip(layers, read[::2], read[1::2], strict=True):
         means.outputs[layer] = widen(z).mean(0).cpu()
         writes = head_writes(engine.model, layer, z, attn_out).mean(0).cpu()
         means.writes.update({(layer, head): write for head, write in enumerate(writes)})
@@ -194,18 +212,17 @@ def _from_heads(
     seed: int,
     generator: torch.Generator,
 ) -> _Found:
-    model, everyone = engine.model, checked_heads(engine.model, None)
+    everyone = checked_heads(engine.model, None)
 
     def indirect(means: _Means, ranking: Prompts) -> Tensor:
         edits = [Edit("z", layer, [head], "last", "set", means.outputs[layer]) for layer, head in everyone]
-        return torch.stack(
-            [_merit(engine, own, edits) for own in (ranking.shuffled(seed), ranking.zero_shot())]
-        )
+        versions = ranking.shuffled(seed), ranking.zero_shot()
+        return torch.stack([_merit(engine, version, edits) for version in versions])
 
     means = _head_means(engine, parts.clean)
     effects = [indirect(means, parts.ranking)]
     effects += [indirect(_head_means(engine, clean), ranking) for clean, ranking in parts.others[1:]]
-    grids = torch.stack([head_grid(model, everyone, own) for own in torch.cat(effects, 2)])
+    grids = torch.stack([head_grid(engine.model, everyone, rows) for rows in torch.cat(effects, 2)])
     ranked = {name: most_harmful(grids[RANKINGS.index(name)], True) for name in rankings}
     if len(layers) > _LAYERS_KEPT:  # a middling head count shortlists the layers
         trials = [means.summed(heads[: counts[len(counts) // 2]]) for heads in ranked.values()]
@@ -215,7 +232,8 @@ def _from_heads(
         (name, ranked[name][:count], layer) for name in rankings for count in counts for layer in layers
     ]
     candidates = [Injection(means.summed(heads), layer, "add") for _, heads, layer in choices]
-    ranking, chosen, _ = choices[best := _best(engine, parts, candidates)]
+    best = _best(engine, parts, candidates)
+    ranking, chosen, _ = choices[best]
     unrelated = _head_means(engine, parts.others[0][0][:_CONTROL_PROMPTS]).summed(chosen)
     mislabelled = _head_means(engine, parts.clean.shuffled(seed)).summed(chosen)
     orders = [torch.randperm(len(everyone), generator=generator)[: len(chosen)] for _ in range(RANDOM_DRAWS)]
@@ -228,11 +246,11 @@ def _from_states(engine: Engine, parts: Split, layers: Sequence[int], seed: int)
     shift = bool((parts.clean.roles[parts.clean.select("last")] == Role.QUERY_INPUT).any())
 
     def states(prompts: Prompts) -> Tensor:
-        means = torch.stack(_at_last(engine, prompts, "resid_post")).mean(1)[:, 0].cpu()
+        means = _mean_states(engine, prompts)
         return means - states(prompts.zero_shot()) if shift and prompts.shots.max() else means
 
-    own = states(parts.clean)
-    candidates = [Injection(own[layer].clone(), layer, "add" if shift else "set") for layer in layers]
+    clean = states(parts.clean)
+    candidates = [Injection(clean[layer].clone(), layer, "add" if shift else "set") for layer in layers]
     best = candidates[_best(engine, parts, candidates)]
     unrelated = states(parts.others[0][0][:_CONTROL_PROMPTS])
     return _Found(best, unrelated[best.layer], states(parts.clean.shuffled(seed))[best.layer])
@@ -254,30 +272,35 @@ def _learnt(engine: Engine, parts: Split, seed: int) -> _Found:
 
 
 def _test(
-    engine: Engine, parts: Split, found: _Found, seed: int, generator: torch.Generator
+    engine: Engine, parts: Split, found: _Found, metric: Metric, seed: int, generator: torch.Generator
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each condition's scores, and those of each draw of the random controls [control, draw, prompt]."""
-    own, test, metric = found.injection, parts.test, correctness(parts.test)
-    noise = torch.randn(RANDOM_DRAWS, *own.vector.shape, generator=generator).to(own.vector)
-    noise *= own.vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
+    injection, test = found.injection, parts.test
+    vector = injection.vector
+    noise = torch.randn(RANDOM_DRAWS, *vector.shape, generator=generator).to(vector)
+    noise *= vector.norm(dim=-1, keepdim=True) / noise.norm(dim=-1, keepdim=True)
     groups = {
-        WITH_VECTOR: [own.vector],
+        WITH_VECTOR: [vector],
         RANDOM_HEADS: found.random_heads,
         f"{RANDOM}vector": list(noise),
         f"{CONTROL}another task's vector": [found.unrelated],
         WRONG_LABELS: [found.mislabelled],
     }
-    variants = [[own._replace(vector=vector).edit()] for group in groups.values() for vector in group]
-    bare, *rows = engine.sweep(test.zero_shot(), variants, metric).split([1, *map(len, groups.values())])
-    scores = {ZERO_SHOT: bare[0]} | {name: r.mean(0) for name, r in zip(groups, rows, strict=True) if len(r)}
-    draws = torch.stack(
-        [row for name, row in zip(groups, rows, strict=True) if name.startswith(RANDOM) and len(row)]
-    )
-    scores[CONSTANT[test.output == "number"]] = best_constant(test).to(bare)
-    if parts.copying is not None:
-        scores[f"{CONTROL}copying the input"] = parts.copying.to(bare)
+    groups = {name: vectors for name, vectors in groups.items() if vectors}
+    variants = [[injection._replace(vector=tried).edit()] for vectors in groups.values() for tried in vectors]
+    rows = engine.sweep(test.zero_shot(), variants, metric)
+    by_group = dict(zip(groups, rows[1:].split([len(vectors) for vectors in groups.values()]), strict=True))
+    draws = torch.stack([of_group for name, of_group in by_group.items() if name.startswith(RANDOM)])
+    scores = {ZERO_SHOT: rows[0]} | {name: of_group.mean(0) for name, of_group in by_group.items()}
+    if metric.identity in (
+        correctness(test).identity,
+        LABEL_ACCURACY.identity,
+    ):  # a fixed answer has no other
+        scores[CONSTANT[test.output == "number"]] = best_constant(test).to(rows)
+        if parts.copying is not None:
+            scores[f"{CONTROL}copying the input"] = parts.copying.to(rows)
     scores[SHUFFLED], scores[f"{SHUFFLED} + vector"] = engine.sweep(test.shuffled(seed), variants[:1], metric)
     most = int(test.shots.min())
     counts = sorted({*range(1, min(most, 10) + 1), most})
-    ladder = score_versions(engine, [test.first(count) for count in counts])
+    ladder = score_versions(engine, [test.first(count) for count in counts], metric)
     return scores | {f"{count}-shot": row for count, row in zip(counts, ladder, strict=True)}, draws

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interp_icl.engine.edits import Edit, Lookup, Source
-from interp_icl.engine.gradients import gradients
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.gradients import Slopes, backward
+from interp_icl.engine.jobs.dispatch import Found
 from interp_icl.engine.metrics import fit
-from interp_icl.engine.placement import Batch
 from interp_icl.engine.readouts import LOGPROB
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
-from interp_icl.engine.sources import activations
+from interp_icl.engine.values import Lookup, Source
 from interp_icl.prompts.core import Prompts, Role
 
 EMBEDDING: Place = ("resid_pre", 0)
@@ -47,7 +47,7 @@ class SoftTokens(Source):
 
 def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[Tensor]:
     """Improve the prompts' fit with Adam, and yield the offsets after each step."""
-    [embedded] = activations(engine, prompts, [EMBEDDING], _slots(prompts) > 0)
+    [embedded] = engine.record(prompts, [EMBEDDING], _slots(prompts) > 0)
     metric = fit(prompts)
     readout = metric.readout(prompts) or LOGPROB  # of several right answers, the first is learnt
     offsets = torch.zeros(int(_slots(prompts).max()), embedded.shape[2])
@@ -56,13 +56,13 @@ def learn_soft_tokens(engine: Engine, prompts: Prompts, seed: int) -> Iterator[T
     )
     generator = torch.Generator().manual_seed(seed)
 
-    def by_slot(batch: Batch, _values: Tensor, _seen: object, grads: list[dict[Place, Tensor]]) -> Tensor:
-        members = F.one_hot(_slots(batch.prompts), len(offsets) + 1)[..., 1:]
-        return members.to(offsets).mT @ grads[0][EMBEDDING].to(offsets)
+    def by_slot(slopes: Slopes) -> Found:
+        members = F.one_hot(_slots(slopes.batch.prompts), len(offsets) + 1)[..., 1:]
+        return Found((members.to(offsets).mT @ slopes.gradients[EMBEDDING].to(offsets))[None])
 
     while True:
         some = prompts[torch.randperm(len(prompts), generator=generator)[:_BATCH]]
         edited = engine.quiet(SoftTokens(offsets).edit())
-        offsets.grad = gradients(edited, some, [EMBEDDING], readout, by_slot).mean(0)
+        offsets.grad = backward(edited, some, [EMBEDDING], readout, by_slot)[0].mean(0)
         adam.step()
         yield offsets.clone()

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts.core import Prompts
-from interp_icl.prompts.tokens import free_text_prompts, tokenizer_of
+from interp_icl.prompts.free_text import free_text_prompts
+from interp_icl.prompts.tokens import tokenizer_of
 
 
 def digit_prompts(model: Any, series: Tensor, decimals: int) -> tuple[Prompts, Tensor]:
