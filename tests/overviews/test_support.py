@@ -42,7 +42,15 @@ def test_a_dead_hook_is_found():
 
 def test_small_models():
     assert not failed(icl.check_model(icl.small_model(3, classes=2)))
-    assert "mlp_out can be edited" in failed(icl.check_model(icl.descent_model(3, 2, 0.1)))
+
+
+def test_a_site_that_an_architecture_lacks_is_left_out():
+    attention_only = icl.check_model(icl.descent_model(3, 2, 0.1))
+    assert not {"mlp_pre", "mlp_post", "mlp_out"} & set(attention_only.sites)
+    assert not any("can be edited" in check for check in failed(attention_only))
+    parallel = icl.check_model(tiny.model("neox"))
+    assert "resid_mid" not in parallel.sites and parallel["mlp_post can be edited"]
+    assert parallel.changes.shape == (len(parallel.sites), len(parallel.layers))
 
 
 def test_the_command(command, model_folder):
