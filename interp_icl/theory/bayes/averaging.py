@@ -12,8 +12,8 @@ from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.metrics import ACCURACY
-from interp_icl.engine.readouts import EACH_OUTPUT
+from interp_icl.engine.metrics import ACCURACY, MetricLike, resolved
+from interp_icl.engine.readouts import EACH_OUTPUT, rescored
 from interp_icl.engine.runner import Engine
 from interp_icl.methods.probes.layers import probe_layers
 from interp_icl.methods.probes.targets import exact_bayes
@@ -22,15 +22,18 @@ from interp_icl.prompts.vectors import RegressionPrompts
 from interp_icl.results.base import Result
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
+from interp_icl.theory.scoring import as_logits, metric_settings, one_pass_readout
 from interp_icl.training.loop import train
 from interp_icl.training.run import read_config
 
-_EXACT, _BLIND = "exact averaging", "ignoring the examples"
+_EXACT = "exact averaging"
+_BLIND = "ignoring the examples"
 
 
 def _predictions(engine: Engine, prompts: RegressionPrompts) -> dict[str, Tensor]:
     """Log-probabilities for each point from those before it [prompt, point, class]."""
-    exact, points = exact_bayes(prompts), prompts.origin.shots + 1
+    exact = exact_bayes(prompts)
+    points = prompts.origin.shots + 1
     logits = torch.cat([engine.score(part, [], EACH_OUTPUT)[0] for part in prompts.growing(range(points))], 1)
     return {
         "model": logits[:, :points].double().log_softmax(2),
@@ -46,14 +49,14 @@ def bayes_kl(model: TransformerBridge, prompts: RegressionPrompts, **options: Un
     return _kl(engine, prompts, _predictions(engine, prompts))
 
 
-def _kl(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
-    exact = found[_EXACT]
+def _kl(engine: Engine, prompts: RegressionPrompts, predictions: dict[str, Tensor]) -> Lines:
+    exact = predictions[_EXACT]
+    lines = {}
+    for name in ("model", _BLIND):
+        terms = exact.exp() * (exact - predictions[name])
+        lines[name] = terms.where(exact.isfinite(), 0).sum(2).T
     return Lines.of(
-        {
-            name: (exact.exp() * (exact - own)).where(exact.isfinite(), 0).sum(2).T
-            for name, own in found.items()
-            if name != _EXACT
-        },
+        lines,
         range(exact.shape[1]),
         labels=["examples", "KL in nats"],
         heading="Distance from exact Bayesian model averaging",
@@ -73,22 +76,35 @@ def bayes_regret(
     return _regret(engine, prompts, _predictions(engine, prompts))
 
 
-def _regret(engine: Engine, prompts: RegressionPrompts, found: dict[str, Tensor]) -> Lines:
+def _regret(engine: Engine, prompts: RegressionPrompts, predictions: dict[str, Tensor]) -> Lines:
     points = prompts.origin.shots + 1
-    labels, best = prompts.ys[:, :points, None], exact_bayes(prompts).best_loss[:, :points]
-    lines = {name: (-own.gather(2, labels)[..., 0].cumsum(1) - best).T for name, own in found.items()}
+    labels = prompts.ys[:, :points, None]
+    best_loss = exact_bayes(prompts).best_loss[:, :points]
+    lines = {}
+    for name, logprobs in predictions.items():
+        losses = -logprobs.gather(2, labels)[..., 0]
+        lines[name] = (losses.cumsum(1) - best_loss).T
     bound = math.log(prompts.origin.task.pool)
-    above = float((lines["model"][-1] > bound).double().mean())
+    share_above = float((lines["model"][-1] > bound).double().mean())
     return Lines.of(
-        lines | {"bound": torch.full_like(best.T, bound)},
+        lines | {"bound": torch.full_like(best_loss.T, bound)},
         range(1, points + 1),
         labels=["labels predicted", "cumulative regret in nats"],
         heading="Regret against the best concept in hindsight",
         explanation="Exact averaging stays under the bound, the log of the number of concepts, on every "
-        f"prompt: that is an identity. The model ends above it on {above:.0%} of them.",
+        f"prompt: that is an identity. The model ends above it on {share_above:.0%} of them.",
         base="model",
         settings=engine.describe(prompts),
     )
+
+
+def _flipped(prompts: RegressionPrompts, wrong: Tensor) -> Any:
+    """The prompts with noiseless labels, except the other label of its pair at ``wrong`` [prompt, shot]."""
+    origin = prompts.origin
+    examples = origin.examples.points(slice(origin.shots + 1))
+    labels = examples.noiseless.clone()
+    labels[:, :-1] ^= wrong.long()  # the labels of a pair differ in their last bit
+    return prompts.arrange(replace(origin, examples=replace(examples, ys=labels)).build())
 
 
 @analysis
@@ -97,36 +113,46 @@ def wrong_labels(
     prompts: RegressionPrompts,
     shares: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
     *,
+    metric: MetricLike = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Lines:
-    """Accuracy on the true concept's labels, when a share of the examples has the other label of its pair."""
-    engine, origin, columns = Engine(model, **options), prompts.origin, []
-    exact_bayes(prompts)
+    """The score on the true concept's labels, when a share of the examples has the other label of its pair.
+
+    Args:
+        metric: By default accuracy. It scores the exact predictor too, from its log-probabilities.
+    """
+    engine = Engine(model, **options)
+    exact_bayes(prompts)  # refuses other tasks
     if not len(shares) or not all(0 <= share <= 1 for share in shares):
         raise ValueError(f"shares must be numbers from 0 to 1, not {shares!r}.")
-    rank = torch.rand(len(prompts), origin.shots, generator=torch.Generator().manual_seed(seed)).argsort(1)
-    counts = sorted({round(share * origin.shots) for share in shares})
+    metric = resolved(ACCURACY if metric is None else metric, prompts, model)
+    shots = prompts.origin.shots
+    counts = sorted({round(share * shots) for share in shares})
+    rank = torch.rand(len(prompts), shots, generator=torch.Generator().manual_seed(seed)).argsort(1)
+    true_concept = prompts.parameters["task"][:, None]
+    columns = []
     for count in counts:
-        examples = origin.examples.points(slice(origin.shots + 1))
-        ys = examples.noiseless.clone()
-        ys[:, :-1] ^= (rank < count).long()
-        flipped: Any = prompts.arrange(replace(origin, examples=replace(examples, ys=ys)).build())
-        exact, truth = exact_bayes(flipped), prompts.parameters["task"][:, None]
-        right = exact.predictive[:, -1].argmax(1) == ys[:, -1]
-        own = engine.sweep(flipped, [], ACCURACY)[0]
-        columns.append(torch.stack([own, right, exact.posterior[:, -1].gather(1, truth)[:, 0]]))
-    names = "model's accuracy", "exact accuracy", "exact posterior of the true concept"
+        flipped = _flipped(prompts, rank < count)
+        readout = one_pass_readout(metric, flipped, "the exact predictor")
+        exact = exact_bayes(flipped)
+        model_score = engine.score(flipped, [], readout)[0]
+        exact_score = rescored(readout, flipped, as_logits(exact.predictive[:, -1:]))
+        posterior = exact.posterior[:, -1].gather(1, true_concept)[:, 0]
+        columns.append(torch.stack([model_score, exact_score, posterior]))
+    scores = [f"model's {metric.name}", f"exact {metric.name}"]
+    names = [*scores, "exact posterior of the true concept"]
+    twins = "with" if prompts.origin.task.mirrored else "without"
     return Lines.of(
         dict(zip(names, torch.stack(columns, 1), strict=True)),
-        [count / max(1, origin.shots) for count in counts],
-        labels=["share of labels flipped", "probability"],
-        rates=list(names[:2]),
-        base=names[0],
-        heading=f"Wrong labels, with{'' if origin.task.mirrored else 'out'} flipped concepts in the prior",
+        [count / max(1, shots) for count in counts],
+        labels=["share of labels flipped", "probability" if metric.rate else f"{metric.name} or probability"],
+        rates=scores if metric.rate else [],
+        base=scores[0],
+        heading=f"Wrong labels, {twins} flipped concepts in the prior",
         explanation="Labels are flipped from their noiseless values. The true concept survives that only if "
         "no other concept explains the flipped labels better.",
-        settings={"seed": seed} | engine.describe(prompts),
+        settings={"seed": seed} | metric_settings(metric) | engine.describe(prompts),
     )
 
 
@@ -135,11 +161,12 @@ def study_bayes(
     model: TransformerBridge, prompts: RegressionPrompts, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Report:
     """Regret, KL, probes for the posterior and wrong labels, on prompts of a ``concepts`` task."""
-    found = _predictions(engine := Engine(model, **options), prompts)
+    engine = Engine(model, **options)
+    predictions = _predictions(engine, prompts)
     early = prompts.first(min(3, prompts.origin.shots))
     results: dict[str, Result] = {
-        "regret": _regret(engine, prompts, found),
-        "kl": _kl(engine, prompts, found),
+        "regret": _regret(engine, prompts, predictions),
+        "kl": _kl(engine, prompts, predictions),
         "posterior": probe_layers(model, early, "posterior", untrained=True, seed=seed, **options),
     }
     if prompts.origin.task.noise:  # without noise, no concept allows a wrong label
@@ -162,24 +189,29 @@ def pretraining_error(
 
     The runs are kept in ``folder``, and resumed. Each has its own full schedule.
     """
-    config, lines = read_config(config), {}
+    config = read_config(config)
     if config.task.function != "concepts" or not depths or not steps:
         raise ValueError("This takes a config with a 'concepts' task, and at least one depth and length.")
+    steps = sorted(steps)
+    lines = {}
     for depth in depths:
         points = []
-        for count in sorted(steps):
-            own, out = config.changed(steps=count, model={"layers": depth}), Path(folder, f"{depth}-{count}")
-            model = load_model(train(own, out, resume=True, device=device, progress=progress), device=device)
-            found = bayes_kl(model, config.task.prompts(model, n, config.shots, config.seed))
-            points.append(found["model"].mean(0))
+        for count in steps:
+            changed = config.changed(steps=count, model={"layers": depth})
+            run = train(
+                changed, Path(folder, f"{depth}-{count}"), resume=True, device=device, progress=progress
+            )
+            model = load_model(run, device=device)
+            kl = bayes_kl(model, config.task.prompts(model, n, config.shots, config.seed))
+            points.append(kl["model"].mean(0))
         lines[f"depth {depth}"] = torch.stack(points)
     return Lines.of(
-        lines | {_BLIND: found[_BLIND].mean(0).expand(len(steps), -1)},
-        [count * config.batch_size for count in sorted(steps)],
+        lines | {_BLIND: kl[_BLIND].mean(0).expand(len(steps), -1)},
+        [count * config.batch_size for count in steps],
         labels=["training prompts", "KL in nats"],
         heading="Pretraining error against depth and data",
         explanation="KL from the exact predictor, averaged over the number of examples. Each point is one "
         "run that sees every prompt once, so more data is also more steps.",
         log=True,
-        settings=found.settings,
+        settings=kl.settings,
     )

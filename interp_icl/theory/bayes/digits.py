@@ -17,19 +17,20 @@ def digit_prompts(model: Any, series: Tensor, decimals: int) -> tuple[Prompts, T
     Values are rounded and written without their point. They are not rescaled, which would leak the future.
     A value's comma belongs to it.
     """
-    tokenizer, scale = tokenizer_of(model), 10 ** whole_number("decimals", decimals, 0, 8)
-    merges = len(tokenizer.tokenize("1000,2012")) < 9
-    gap = " " * merges
+    scale = 10 ** whole_number("decimals", decimals, 0, 8)
+    merges_digits = len(tokenizer_of(model).tokenize("1000,2012")) < 9
+    gap = " " if merges_digits else ""
 
     def spelt(value: float) -> str:
         return "".join(gap + character for character in f"{round(value * scale)},")
 
     texts = ["".join(map(spelt, row)) for row in series.tolist()]
     prompts = free_text_prompts(model, [[f"{gap},", text] for text in texts])
-    owners = torch.zeros(len(texts), int(prompts.scored.sum(1).max()), dtype=torch.long)
+    value_of_token = torch.zeros(len(texts), int(prompts.scored.sum(1).max()), dtype=torch.long)
     for index, text in enumerate(texts):
-        ends = torch.tensor([name.strip() == "," for name in prompts.origin.target_names(prompts, index)])
-        if len(ends) != len(text.replace(" ", "")):
+        tokens = prompts.origin.target_names(prompts, index)
+        if len(tokens) != len(text.replace(" ", "")):
             raise ValueError("This model's tokenizer does not give each digit, sign and comma one token.")
-        owners[index, : len(ends)] = ends.cumsum(0) - ends.long()
-    return prompts, owners
+        commas = torch.tensor([token.strip() == "," for token in tokens]).long()
+        value_of_token[index, : len(tokens)] = commas.cumsum(0) - commas
+    return prompts, value_of_token

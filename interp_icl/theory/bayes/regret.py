@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
+from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import whole_number
@@ -20,6 +21,8 @@ from interp_icl.theory.bayes.averaging import study_bayes
 from interp_icl.theory.bayes.digits import digit_prompts
 from interp_icl.theory.bayes.series import example_series
 
+_PLAIN_TASK = {"function": "linear", "noise": 0, "inputs": "isotropic", "scale": 1, "mean": 0, "subspace": 0}
+
 
 @analysis
 def regression_regret(
@@ -29,9 +32,9 @@ def regression_regret(
     counts = range(int(prompts.shots.min()) + 1)
     curves = error_curves(model, prompts, learners=["least-squares", "zero"], shots=counts, **options)
     lines = dict(zip(curves.learners, curves.values.cumsum(1), strict=True))
-    task, notes = prompts.origin.task, ["Predicting zero learns nothing, and grows in a straight line."]
-    plain = {"function": "linear", "noise": 0, "inputs": "isotropic", "scale": 1, "mean": 0, "subspace": 0}
-    if task is not None and all(getattr(task, key) == value for key, value in plain.items()):
+    notes = ["Predicting zero learns nothing, and grows in a straight line."]
+    task = prompts.origin.task
+    if task is not None and all(getattr(task, key) == value for key, value in _PLAIN_TASK.items()):
         lines["plateau of least squares"] = torch.full_like(lines["model"], (task.dim + 1) / 2)
         notes.append(
             f"Least squares is exact from {task.dim} examples on, at an expected sum of (d + 1) / 2."
@@ -48,6 +51,22 @@ def regression_regret(
         queries=curves.queries,
         settings=curves.settings,
     )
+
+
+def _with_controls(series: Any, seed: int) -> dict[str, Tensor]:
+    """Each of the named arrays [series, value], and after it independent draws of its values."""
+    named = series if isinstance(series, Mapping) else {"series": series}
+    given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in named.items()}
+    shapes = {values.shape for values in given.values()}
+    if len(shapes) != 1 or len(shapes.pop()) != 2:
+        raise ValueError("series must be named arrays [series, value], all of one shape.")
+    generator = torch.Generator().manual_seed(seed)
+    arrays = {}
+    for name, values in given.items():
+        picks = torch.randint(values.shape[1], values.shape, generator=generator)
+        arrays[name] = values
+        arrays[f"{name}, i.i.d."] = values.gather(1, picks)
+    return arrays
 
 
 @analysis
@@ -67,30 +86,26 @@ def series_regret(
         series: Named arrays [series, value] of one shape. By default ``n`` lines and waves of ``length``.
         decimals: Values are rounded to this many, and are not rescaled.
     """
-    engine, generator = Engine(model, **options), torch.Generator().manual_seed(whole_number("seed", seed, 0))
+    engine = Engine(model, **options)
     if series is None:
-        n, length = whole_number("n", n, 1, MAX_PROMPTS), whole_number("length", length, 2, model.cfg.n_ctx)
+        n = whole_number("n", n, 1, MAX_PROMPTS)
+        length = whole_number("length", length, 2, model.cfg.n_ctx)
         check_size(n, 30 * length)  # three kinds of series, each with its control, at five tokens a value
         series = example_series(n, length, seed)
-    named = series if isinstance(series, Mapping) else {"series": series}
-    given = {name: torch.atleast_2d(numbers(name, values)).double() for name, values in named.items()}
-    if len({values.shape for values in given.values()}) != 1 or next(iter(given.values())).ndim != 2:
-        raise ValueError("series must be named arrays [series, value], all of one shape.")
-    every: dict[str, torch.Tensor] = {}
-    for name, values in given.items():
-        drawn = values.gather(1, torch.randint(values.shape[1], values.shape, generator=generator))
-        every |= {name: values, f"{name}, i.i.d.": drawn}
-    prompts, owners = digit_prompts(model, joined := torch.cat(list(every.values())), decimals)
-    losses = -engine.score(prompts, [], EACH_LOGPROB)[0].double()
-    totals = torch.zeros_like(joined).scatter_add_(1, owners, losses).cumsum(1).T
+    arrays = _with_controls(series, seed)
+    joined = torch.cat(list(arrays.values()))
+    per_line = len(joined) // len(arrays)
+    prompts, value_of_token = digit_prompts(model, joined, decimals)
+    token_losses = -engine.score(prompts, [], EACH_LOGPROB)[0].double()
+    value_losses = torch.zeros_like(joined).scatter_add_(1, value_of_token, token_losses)
     return Lines.of(
-        dict(zip(every, totals.split(len(values), 1), strict=True)),
-        range(1, values.shape[1] + 1),
+        dict(zip(arrays, value_losses.cumsum(1).T.split(per_line, 1), strict=True)),
+        range(1, joined.shape[1] + 1),
         labels=["values predicted", "cumulative negative log-likelihood"],
         heading="Cumulative loss on a function's values",
         explanation="Each control draws independently from its series' own values, so it must keep growing. "
         "This bounds the regret from above; the regret itself needs the model's unknown concepts.",
-        settings={"decimals": decimals, "seed": seed} | engine.describe(prompts[-len(values) :]),
+        settings={"decimals": decimals, "seed": seed} | engine.describe(prompts[-per_line:]),
     )
 
 

@@ -23,12 +23,17 @@ class ReluSum(NamedTuple):
 
 def sum_of_relus(function: Callable[[Tensor], Tensor], limit: float = 10.0, segments: int = 320) -> ReluSum:
     """Interpolate at evenly spaced knots from ``-limit`` to ``limit``. The error is measured between them."""
-    limit, segments = positive("limit", limit), whole_number("segments", segments, 1, 5000)
+    limit = positive("limit", limit)
+    segments = whole_number("segments", segments, 1, 5000)
     knots = torch.linspace(-limit, limit, segments + 1, dtype=torch.float64)
-    values, zero = function(knots), knots.new_zeros(1)
+    values = function(knots)
+    zero = knots.new_zeros(1)
     bends = (values.diff() / knots.diff()).diff(prepend=zero, append=zero)
-    terms = ReluSum(
-        torch.cat([values[:1], bends]), torch.cat([zero, knots * 0 + 1]), torch.cat([zero + 1, -knots])
+    terms = ReluSum(  # a constant, and then a term that bends at each knot
+        weight=torch.cat([values[:1], bends]),
+        slope=torch.cat([zero, torch.ones_like(knots)]),
+        offset=torch.cat([zero + 1, -knots]),
     )
     grid = torch.linspace(-limit, limit, 8 * segments + 1, dtype=torch.float64)
-    return terms._replace(error=max(float((terms(z) - function(z)).abs().max()) for z in grid.split(1024)))
+    error = max(float((terms(z) - function(z)).abs().max()) for z in grid.split(1024))
+    return terms._replace(error=error)

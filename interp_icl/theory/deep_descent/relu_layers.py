@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 _CHUNK_NUMBERS = 2**22
+_ALL = slice(None)
 
 
 class Rows(NamedTuple):
@@ -22,12 +23,11 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, column: Tensor, scale: Tensor | float = 1.0) -> "Rows":
         """From tensors [..., row] that broadcast; the leading axes are the heads."""
-        parts = torch.broadcast_tensors(column, torch.as_tensor(scale, dtype=torch.float64))
-        return cls(*parts)
+        return cls(*torch.broadcast_tensors(column, torch.as_tensor(scale, dtype=torch.float64)))
 
-    def read(self, tokens: Tensor) -> Tensor:
+    def read(self, tokens: Tensor, heads: Tensor | slice = _ALL) -> Tensor:
         """[head, token, row]"""
-        return (tokens[:, self.column] * self.scale).transpose(0, 1)
+        return (tokens[:, self.column[heads]] * self.scale[heads]).transpose(0, 1)
 
 
 class Heads(NamedTuple):
@@ -57,18 +57,21 @@ class HeadLayer(nn.Module):
 
     def __init__(self, groups: Sequence[Heads], diagonal: bool = False) -> None:
         super().__init__()
-        self.groups, self.diagonal, self.hook_out = groups, diagonal, HookPoint()
+        self.groups = groups
+        self.diagonal = diagonal
+        self.hook_out = HookPoint()
 
     def forward(self, tokens: Tensor) -> Tensor:
         output = tokens.clone()
         for group in self.groups:
-            size = len(tokens) * max(len(tokens), group.q.column.shape[1], group.to.shape[1])
-            for own in torch.arange(len(group.to)).split(max(1, _CHUNK_NUMBERS // size)):
-                q, k, v = (Rows(rows.column[own], rows.scale[own]).read(tokens) for rows in group[:3])
-                mixed = (
-                    (q * k).sum(2, keepdim=True) * v if self.diagonal else (q @ k.mT).relu() @ v / len(tokens)
-                )
-                output.index_add_(1, group.to[own].flatten(), mixed.transpose(0, 1).flatten(1))
+            head_size = len(tokens) * max(len(tokens), group.q.column.shape[1], group.to.shape[1])
+            for heads in torch.arange(len(group.to)).split(max(1, _CHUNK_NUMBERS // head_size)):
+                q, k, v = (rows.read(tokens, heads) for rows in (group.q, group.k, group.v))
+                if self.diagonal:
+                    mixed = (q * k).sum(2, keepdim=True) * v
+                else:
+                    mixed = (q @ k.mT).relu() @ v / len(tokens)
+                output.index_add_(1, group.to[heads].flatten(), mixed.transpose(0, 1).flatten(1))
         result: Tensor = self.hook_out(output)
         return result
 
@@ -81,13 +84,17 @@ class Units(NamedTuple):
 
 
 class MLPLayer(nn.Module):
+    """One hidden layer of ReLUs, added to each token."""
+
     def __init__(self, groups: Sequence[Units]) -> None:
         super().__init__()
-        self.groups, self.hook_out = groups, HookPoint()
+        self.groups = groups
+        self.hook_out = HookPoint()
 
     def forward(self, tokens: Tensor) -> Tensor:
         output = tokens.clone()
         for inputs, writes in self.groups:
-            output.index_add_(1, writes.column, inputs.read(tokens).sum(2).relu().T * writes.scale)
+            hidden = inputs.read(tokens).sum(2).relu()
+            output.index_add_(1, writes.column, hidden.T * writes.scale)
         result: Tensor = self.hook_out(output)
         return result

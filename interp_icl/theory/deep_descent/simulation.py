@@ -9,7 +9,7 @@ from torch import Tensor
 from interp_icl.engine.calls import analysis
 from interp_icl.prompts.vectors import numbers
 from interp_icl.theory.deep_descent.result import Simulation
-from interp_icl.theory.deep_descent.transformer import DescentTransformer
+from interp_icl.theory.deep_descent.transformer import KINK, Activation, DescentTransformer
 
 
 @analysis
@@ -21,10 +21,12 @@ def simulate_gd(
     *,
     lr: float = 0.1,
     steps: int = 1,
-    activation: str = "relu",
+    activation: Activation = "relu",
     queries: Any = None,
     clip: float | None = None,
-    **approximation: Any,
+    limit: float = 10.0,
+    segments: int = 320,
+    kink: float = KINK,
 ) -> Simulation:
     """Run gradient descent on a network by the forward pass of a ``DescentTransformer``, in float64.
 
@@ -35,7 +37,7 @@ def simulate_gd(
         xs, ys: [example, d_0] and [example, d_N].
         weights: A matrix [d_j, d_(j-1)] for each layer.
         queries: Inputs [query, d_0] for the trained network.
-        approximation: ``limit``, ``segments`` and ``kink``, as for ``DescentTransformer``.
+        clip, limit, segments, kink: As for ``DescentTransformer``.
     """
     xs, ys = numbers("xs", xs).double(), numbers("ys", ys).double()
     start = [numbers(f"weights[{j}]", weight).double() for j, weight in enumerate(weights)]
@@ -43,19 +45,21 @@ def simulate_gd(
     if not start or any(tensor.ndim != 2 for tensor in (xs, ys, asked, *start)) or len(xs) != len(ys):
         raise ValueError("xs must be [example, d_0], ys [example, d_N], and weights a list of matrices.")
     widths = [xs.shape[1], *map(len, start)]
-    if [asked.shape[1], *(weight.shape[1] for weight in start), ys.shape[1]] != [widths[0], *widths]:
+    widths_read = [*(weight.shape[1] for weight in start), ys.shape[1]]
+    if widths_read != widths or asked.shape[1] != widths[0]:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (xs, *start, ys, asked))
         raise ValueError(f"The shapes of xs, the weights, ys and the queries do not fit together: {shapes}.")
-    settings: Any = {"lr": lr, "steps": steps, "activation": activation, "clip": clip} | approximation
+    descent: Any = {"lr": lr, "steps": steps, "activation": activation, "clip": clip}
+    settings = descent | {"limit": limit, "segments": segments, "kink": kink}
     model = DescentTransformer(widths, len(xs), len(asked), **settings)
     with torch.no_grad():
         output, trajectory = model.descend(model.tokens(torch.cat([xs, asked]), ys, start))
+    approximation = max(model.function.error, model.derivative.error)
     return Simulation(
         trajectory=trajectory,
-        reference=_autograd(xs, ys, start, lr, steps, activation, clip),
+        reference=_autograd(xs, ys, start, **descent),
         predictions=output[len(xs) :, model.rows[f"p{len(start)}"]],
-        settings=settings
-        | {"widths": widths, "approximation": max(model.function.error, model.derivative.error)},
+        settings=settings | {"widths": widths, "approximation": approximation},
     )
 
 
@@ -63,13 +67,16 @@ def simulate_gd(
 def _autograd(
     xs: Tensor, ys: Tensor, weights: list[Tensor], lr: float, steps: int, activation: str, clip: float | None
 ) -> Tensor:
-    path, bound = [weights], clip or torch.inf
+    """The weights, flattened, at the start and after each step [step, weight]."""
+    bound = clip or torch.inf
+    trajectory = [torch.cat([weight.flatten() for weight in weights])]
     for _ in range(steps):
-        leaves, hidden = [weight.clone().requires_grad_() for weight in path[-1]], xs
+        leaves = [weight.clone().requires_grad_() for weight in weights]
+        hidden = xs
         for leaf in leaves:
             hidden = getattr(torch, activation)(hidden @ leaf.T)
-        slopes = torch.autograd.grad((hidden - ys).square().sum() / (2 * len(xs)), leaves)
-        path.append(
-            [(w - lr * slope).clamp(-bound, bound) for w, slope in zip(path[-1], slopes, strict=True)]
-        )
-    return torch.stack([torch.cat([weight.flatten() for weight in own]) for own in path])
+        loss = (hidden - ys).square().sum() / (2 * len(xs))
+        slopes = torch.autograd.grad(loss, leaves)
+        weights = [(w - lr * slope).clamp(-bound, bound) for w, slope in zip(weights, slopes, strict=True)]
+        trajectory.append(torch.cat([weight.flatten() for weight in weights]))
+    return torch.stack(trajectory)

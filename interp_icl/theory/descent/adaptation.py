@@ -5,6 +5,7 @@ tuned projection is the old one plus those terms, and each prompt of a batch can
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,61 +13,78 @@ from torch import Tensor, nn
 
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
 from interp_icl.engine.fast.blocks import unembed
+from interp_icl.engine.finite import NotFiniteError
 from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.placement import Batch, Editor, Reads
 from interp_icl.engine.plain import forward
 from interp_icl.engine.readouts import LOGPROB, Readout, Scored, widen
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sites import hook_point
+from interp_icl.engine.sites import Place, hook_point
 from interp_icl.models.anatomy import projection, weight_like
 from interp_icl.prompts.core import Prompts
 
+_Hooks = dict[nn.Module, Callable[[Tensor], Tensor]]
+
 
 class _Projection:
-    """One layer's keys or values, and the terms that tuning has added."""
+    """One layer's keys or values, and the terms that tuning has added. Tensors are [prompt, token, ...]."""
 
-    def __init__(self, model: Any, site: str, layer: int) -> None:
-        self.points = projection(model, (site, layer)).hook_in, hook_point(model, (site, layer))
+    def __init__(self, model: Any, place: Place) -> None:
+        self.points = projection(model, place).hook_in, hook_point(model, place)
         self.terms: tuple[Tensor, Tensor] | None = None
 
-    def add(self, inputs: Tensor, steps: Tensor) -> None:
-        """Each [prompt, token, width]."""
-        if self.terms is not None:
-            inputs, steps = torch.cat([self.terms[0], inputs], 1), torch.cat([self.terms[1], steps], 1)
-        self.terms = inputs, steps
-
-    def hooks(self) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    def hooks(self) -> _Hooks:
         return dict(zip(self.points, (self._read, self._shift), strict=True))
 
-    def _read(self, x: Tensor) -> Tensor:
-        self.x = widen(x)
-        return x
+    def squared_norm(self, slope: Tensor) -> Tensor:
+        """Of the matrix's gradient in the last pass, from the gradient at its output [prompt]."""
+        return ((self.input @ self.input.mT) * (slope @ slope.mT)).sum((1, 2))
 
-    def _shift(self, y: Tensor) -> Tensor:
+    def add(self, step: Tensor) -> None:
+        """Add the outer products of ``step`` and the last pass's input."""
+        inputs = self.input
         if self.terms is not None:
-            y = y + (self.x @ self.terms[0].mT @ self.terms[1]).view_as(y).to(y)
-        self.y = y if y.requires_grad or not torch.is_grad_enabled() else y.detach().requires_grad_()
-        return self.y
+            inputs = torch.cat([self.terms[0], inputs], 1)
+            step = torch.cat([self.terms[1], step], 1)
+        self.terms = inputs, step
+
+    def _read(self, activation: Tensor) -> Tensor:
+        self._live_input = widen(activation)
+        self.input = self._live_input.detach()
+        return activation
+
+    def _shift(self, output: Tensor) -> Tensor:
+        if self.terms is not None:
+            inputs, steps = self.terms
+            output = output + (self._live_input @ inputs.mT @ steps).view_as(output).to(output)
+        if torch.is_grad_enabled() and not output.requires_grad:
+            output = output.detach().requires_grad_()
+        self.output = output
+        return output
 
 
-def _step(engine: Engine, batch: Batch, projections: list[_Projection], layer_causal: bool) -> list[Tensor]:
+def _slopes(engine: Engine, batch: Batch, projections: list[_Projection], layer_causal: bool) -> list[Tensor]:
     """The gradient of each prompt's log-probability at each projection's output [prompt, token, width]."""
-    model, states = engine.model, []
+    model = engine.model
     scored = Scored(batch, weight_like(model).device)
-    hooks: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    states = []
 
     def keep(state: Tensor) -> Tensor:
         states.append(state[batch.prompts.scored].to(scored.targets.device))
         return state
 
-    for layer in range(len(model.blocks)) if layer_causal else ():
-        hooks[hook_point(model, ("resid_pre", layer))] = Tensor.detach
-        hooks[hook_point(model, ("resid_post", layer))] = keep
+    hooks: _Hooks = {}
+    if layer_causal:
+        for layer in range(len(model.blocks)):
+            hooks[hook_point(model, ("resid_pre", layer))] = Tensor.detach
+            hooks[hook_point(model, ("resid_post", layer))] = keep
     with torch.enable_grad(), hooked(hooks):
         outputs = forward(Editor(model, batch, engine.standing, [], None), None)
-        outputs = unembed(model, torch.stack(states), whole=True) if layer_causal else outputs
+        if layer_causal:
+            outputs = unembed(model, torch.stack(states), whole=True)
         total = LOGPROB.compute(outputs, scored).sum()
-        return [widen(g).flatten(2) for g in torch.autograd.grad(total, [own.y for own in projections])]
+        slopes = torch.autograd.grad(total, [matrix.output for matrix in projections])
+    return [widen(slope).flatten(2) for slope in slopes]
 
 
 @torch.inference_mode(False)
@@ -83,36 +101,56 @@ def adapted(
     Also gives the norm of each step [prompt, step]. Given such ``sizes``, the steps have those norms and are
     layer-causal: each block learns from its own output, read through the final norm and the unembedding.
     """
-    model, shots = engine.model, int(prompts.shots.min())
+    model = engine.model
+    shots = int(prompts.shots.min())
     if prompts.output != "token" or shots < 1 or prompts.shots.max() > shots:
         raise ValueError("Fine-tuning takes text prompts that all have the same number of demonstrations.")
-    lessons, asked = [prompts.asking(index).zero_shot() for index in range(shots)], prompts.zero_shot()
-    longest = max([asked, *lessons], key=lambda own: int(own.lengths.sum()))
-    home = weight_like(model).device
-    engine.note_plain("fine-tuning takes backward passes")
+    lessons = [prompts.asking(index).zero_shot() for index in range(shots)]
+    asked = prompts.zero_shot()
+    depth = len(model.blocks)
+    device = weight_like(model).device
+    layer_causal = sizes is not None
+
+    def learn(projections: list[_Projection], ids: Tensor, index: int) -> Tensor:
+        """Take the step on one demonstration, and give its norm [prompt]."""
+        slopes = _slopes(engine, Batch(lessons[index], ids), projections, layer_causal)
+        pairs = list(zip(projections, slopes, strict=True))
+        squares = [matrix.squared_norm(slope).to(device) for matrix, slope in pairs]
+        gradient_norm = torch.stack(squares).sum(0).sqrt()
+        step_norm = rate * gradient_norm if sizes is None else sizes[ids, index].to(gradient_norm)
+        factor = (step_norm / gradient_norm).where(gradient_norm != 0, 0)[:, None, None]
+        for matrix, slope in pairs:
+            matrix.add(factor.to(slope.device) * slope)
+        return step_norm
 
     def work(piece: Piece, advance: Callable[[float], None]) -> Found:
-        ids, norms = piece.ids, []
-        projections = [_Projection(model, site, i) for i in range(len(model.blocks)) for site in "kv"]
-        with hooked({point: hook for own in projections for point, hook in own.hooks().items()}):
-            for index, lesson in enumerate(lessons):
-                slopes = _step(engine, Batch(lesson, ids), projections, sizes is not None)
-                pairs = [(own.x.detach(), g) for own, g in zip(projections, slopes, strict=True)]
-                squares = [((x @ x.mT) * (g @ g.mT)).sum((1, 2)).to(home) for x, g in pairs]
-                size = torch.stack(squares).sum(0).sqrt()
-                norms.append(rate * size if sizes is None else sizes[ids, index].to(size))
-                factor = (norms[-1] / size).where(size != 0, 0)[:, None, None]
-                for own, (x, slope) in zip(projections, pairs, strict=True):
-                    own.add(x, factor.to(slope.device) * slope)
+        projections = [_Projection(model, (site, layer)) for layer in range(depth) for site in "kv"]
+        norms = []
+        with hooked({point: hook for matrix in projections for point, hook in matrix.hooks().items()}):
+            for index in range(shots):
+                norms.append(learn(projections, piece.ids, index))
                 advance(1 / shots)
-            editor = Editor(model, Batch(asked, ids), engine.standing, [], reads)
+            editor = Editor(model, Batch(asked, piece.ids), engine.standing, [], reads)
             outputs = forward(editor, None)
-        values = readout.compute(outputs, Scored(editor.batch, home))[0]
+        values = readout.compute(outputs, Scored(editor.batch, device))[0]
         return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
 
+    engine.note_plain("fine-tuning takes backward passes")
+    longest = max([asked, *lessons], key=lambda version: int(version.lengths.sum()))
+    unembedded = 2 * depth if layer_causal else 2  # with their gradients
     with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):
-        depth = len(model.blocks)
-        unembedded = 2 * (1 if sizes is None else depth)  # with their gradients
-        batches = engine.planner.plain(longest, depth * (2 + shots // 8), reads, unembedded)
-        found = engine.dispatch(asked, map(Piece, batches), work, (prompts, rate, sizes), reads=reads)[0]
-    return found[:, shots:].squeeze(1).clone(), found[:, :shots]
+        pieces = map(Piece, engine.planner.plain(longest, depth * (2 + shots // 8), reads, unembedded))
+        [table] = engine.dispatch(
+            asked, pieces, work, (prompts, rate, sizes), metric=readout.identity, reads=reads
+        )
+    return table[:, shots:].squeeze(1).clone(), table[:, :shots]
+
+
+def converged(engine: Engine, prompts: Prompts, rate: float, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """``adapted``, refusing a run that has diverged."""
+    with suppress(NotFiniteError):
+        values, norms = adapted(engine, prompts, rate, *arguments)
+        if values.isfinite().all():
+            return values, norms
+    engine.score(prompts.zero_shot(), [], LOGPROB)  # if the model is at fault, this says so
+    raise ValueError(f"Fine-tuning diverged at the rate {rate:g}. Give a lower one.")

@@ -1,7 +1,7 @@
 """Which explicit algorithm does a small model resemble?"""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
@@ -24,30 +24,50 @@ from interp_icl.results.scores import Comparison
 _TUNING_PROMPTS = 4096  # with few, the best rate for many steps diverges on some other prompt
 _COVARIANCE_SAMPLE = 200, 500
 
+_Fit = tuple[Tensor, Tensor]
+"""Predictions [prompt], and their gradients with respect to the query [prompt, dim]."""
+
 
 def _algorithms(
     model: TransformerBridge,
     prompts: RegressionPrompts,
     given: Sequence[str | Learner] | None,
-    tuning: Any,
+    tuning: RegressionPrompts | None,
     steps: list[int],
 ) -> list[Learner]:
     """Each tuned for its own error, on other tasks."""
-    shots, task, practice = (
-        prompts.origin.shots,
-        prompts.origin.task,
-        tuning_examples(prompts, tuning, _TUNING_PROMPTS),
-    )
+    shots = prompts.origin.shots
+    task = prompts.origin.task
+    practice = tuning_examples(prompts, tuning, _TUNING_PROMPTS)
     if given is None:
-        plain = [learner("gradient-descent", steps=k) for k in steps]
-        usual: list[str | Learner] = [*plain, *(learner("gd++", steps=k) for k in steps if k > 1)]
+        usual: list[str | Learner] = [learner("gradient-descent", steps=count) for count in steps]
+        usual += [learner("gd++", steps=count) for count in steps if count > 1]
         if practice is not None:
-            xs = (task.sample(*_COVARIANCE_SAMPLE, stream="tuning") if task else practice).xs.flatten(0, 1)
+            sample = task.sample(*_COVARIANCE_SAMPLE, stream="tuning") if task else practice
+            xs = sample.xs.flatten(0, 1)
             length = describe_model(model).get("training", {}).get("shots", shots)
             usual.append(learner("zfb", covariance=xs.T @ xs / len(xs), length=length))
         given = [*usual, "ridge", "least-squares"]
     whole_number("The number of learners", len(given), 1)
-    return [tuned(each, practice, shots) for each in resolved(given)]
+    return [tuned(algorithm, practice, shots) for algorithm in resolved(given)]
+
+
+def _linear_fit(algorithm: Learner, prompts: RegressionPrompts) -> _Fit:
+    """The weight vector is what the algorithm predicts for the unit vectors."""
+    xs, ys, query, _ = problem(prompts.origin.examples, prompts.origin.shots)
+    unit_vectors = torch.eye(xs.shape[2]).expand(len(xs), -1, -1)
+    predicted = algorithm.predict(xs, ys, torch.cat([query, unit_vectors], 1))[0]
+    prediction, weights = predicted[:, 0], predicted[:, 1:]
+    if not torch.allclose(prediction, (weights * query[:, 0]).sum(1), rtol=1e-4, atol=1e-6):
+        raise ValueError(f"{algorithm.name} is not linear in the query, so it has no weight vector.")
+    return prediction, weights
+
+
+def _compared(first: _Fit, second: _Fit) -> Tensor:
+    """[measure, prompt]"""
+    (prediction, slope), (other_prediction, other_slope) = first, second
+    cosine = F.cosine_similarity(slope, other_slope)
+    return torch.stack([(prediction - other_prediction).abs(), cosine, (slope - other_slope).norm(dim=1)])
 
 
 @analysis
@@ -67,40 +87,28 @@ def compare_algorithms(
             Zhang, Frei and Bartlett; ridge; and least squares.
         tuning: As for ``error_curves``.
     """
-    engine, prompts = (
-        Engine(model, **options),
-        numeric(prompts, "A comparison with algorithms", one_query=True),
-    )
-    xs, ys, query, _ = problem(prompts.origin.examples, prompts.origin.shots)
-    depth, axes = len(model.blocks), torch.eye(xs.shape[2]).expand(len(xs), -1, -1)
+    engine = Engine(model, **options)
+    prompts = numeric(prompts, "A comparison with algorithms", one_query=True)
+    depth = len(model.blocks)
     algorithms = _algorithms(model, prompts, learners, tuning, sorted({1, depth, 4 * depth}))
-    others = {}
-    for each in algorithms:
-        found = each.predict(xs, ys, torch.cat([query, axes], 1))[0]
-        others[each.name] = found[:, 0], found[:, 1:]
-        if not torch.allclose(found[:, 0], (found[:, 1:] * query[:, 0]).sum(1), rtol=1e-4, atol=1e-6):
-            raise ValueError(f"{each.name} is not linear in the query, so it has no weight vector.")
-    own, blank = (
-        query_sensitivities(runner, prompts)
-        for runner in (engine, Engine(untrained_like(model, seed), **options))
-    )
-    pairs = {name: (own, other) for name, other in others.items()}
-    pairs[f"untrained model, {algorithms[0].name}"] = blank, others[algorithms[0].name]
-    columns = [
-        torch.stack([(a - b).abs(), F.cosine_similarity(slope, other), (slope - other).norm(dim=1)])
-        for (a, slope), (b, other) in pairs.values()
-    ]
+    fits = {algorithm.name: _linear_fit(algorithm, prompts) for algorithm in algorithms}
+    trained = query_sensitivities(engine, prompts)
+    untrained = query_sensitivities(Engine(untrained_like(model, seed), **options), prompts)
+    base = algorithms[0].name
+    conditions = {name: _compared(trained, fit) for name, fit in fits.items()}
+    conditions[f"untrained model, {base}"] = _compared(untrained, fits[base])
+    chosen = {algorithm.name: algorithm.settings[0] for algorithm in algorithms}
     return Comparison(
-        values=torch.stack(columns, 1),
+        values=torch.stack(list(conditions.values()), 1),
         measures=["prediction distance", "sensitivity cosine", "sensitivity distance"],
-        conditions=list(pairs),
-        base=algorithms[0].name,
+        conditions=list(conditions),
+        base=base,
         queries=prompts.queries,
         heading="The model against explicit algorithms",
         explanation="A sensitivity is the prediction's gradient with respect to the query. Each algorithm is "
         "tuned for its own error on other tasks. All good learners resemble each other, so look for the "
         "nearest.",
-        settings={"chosen": {each.name: each.settings[0] for each in algorithms}} | engine.describe(prompts),
+        settings={"chosen": chosen} | engine.describe(prompts),
     )
 
 
@@ -118,19 +126,21 @@ def match_layers(
 
     By default the algorithms are those of ``compare_algorithms``, with 1, 2, 3, 4, 8 and 16 steps.
     """
-    engine, prompts = Engine(model, **options), numeric(prompts, "Matching layers", one_query=True)
+    engine = Engine(model, **options)
+    prompts = numeric(prompts, "Matching layers", one_query=True)
     algorithms = _algorithms(model, prompts, learners, tuning, [1, 2, 3, 4, 8, 16])
     xs, ys, query, target = problem(prompts.origin.examples, prompts.origin.shots)
-    theirs = torch.cat([each.predict(xs, ys, query)[..., 0] for each in algorithms])
+    predictions = torch.cat([algorithm.predict(xs, ys, query)[..., 0] for algorithm in algorithms])
 
     def distances(runner: Engine) -> tuple[Tensor, Tensor]:
-        """On the prompts that the probes hold out, and which those are."""
+        """On the prompts that the probes hold out [1, layer, algorithm, prompt], and which those are."""
         probes, guesses = read_answers(runner, prompts, seed)
-        read = guesses[1:, None, :, 0]
+        held = probes.groups >= 0
+        by_layer = guesses[1:, None, :, 0]
         # A probe undoes any shrinkage, and so would pass for a later step unless the algorithms get that too.
-        fitted, truth = theirs[:, probes.groups < 0], target[probes.groups < 0].double()
-        scale = (fitted @ truth / fitted.square().sum(1, keepdim=True)).nan_to_num()
-        return (read - scale * theirs).square()[None, ..., probes.groups >= 0], probes.groups >= 0
+        fitted = predictions[:, ~held]
+        scale = (fitted @ target[~held].double() / fitted.square().sum(1, keepdim=True)).nan_to_num()
+        return (by_layer - scale * predictions).square()[None, ..., held], held
 
     values, held = distances(engine)
     control, _ = distances(Engine(untrained_like(model, seed), **options))
@@ -144,7 +154,7 @@ def match_layers(
         control_name="the same for an untrained model",
         measures=["squared distance"],
         rows=[str(layer) for layer in range(values.shape[1])],
-        columns=[each.name for each in algorithms],
+        columns=[algorithm.name for algorithm in algorithms],
         names=["layer", "algorithm"],
         heading="Which algorithm fits each layer?",
         explanation="Probes for the answer, and a scale for each algorithm, are fitted on some prompts, the "

@@ -20,7 +20,8 @@ def _blank(dim: int, width: int, **shape: Any) -> Any:
     network = SmallTransformer(ModelConfig(width=width, **fixed, **shape), dim).double()
     for weight in network.parameters():
         weight.zero_()
-    network.read_in.weight[: dim + 1, : dim + 1], network.read_out.weight[0, dim] = torch.eye(dim + 1), -1
+    network.read_in.weight[: dim + 1, : dim + 1] = torch.eye(dim + 1)
+    network.read_out.weight[0, dim] = -1
     return network
 
 
@@ -31,7 +32,8 @@ def _descending(preconditioner: Tensor, steps: int, gamma: float, summed: bool) 
         attention.q.weight[:dim, :dim] = preconditioner * (dim + 1) ** 0.5  # scores are over that root
         attention.k.weight[:dim, :dim] = torch.eye(dim)
         attention.v.weight.copy_(torch.eye(dim + 1))
-        attention.o.weight.diagonal()[:dim], attention.o.weight[dim, dim] = -gamma, -1
+        attention.o.weight.diagonal()[:dim] = -gamma
+        attention.o.weight[dim, dim] = -1
     return network
 
 
@@ -45,11 +47,9 @@ def descent_model(
     Args:
         summed: Sum over the examples, in the loss and in attention, in place of averaging.
     """
-    dim, steps, rate = (
-        whole_number("dim", dim, 1, MAX_DIM),
-        whole_number("steps", steps, 1),
-        positive("rate", rate),
-    )
+    dim = whole_number("dim", dim, 1, MAX_DIM)
+    steps = whole_number("steps", steps, 1)
+    rate = positive("rate", rate)
     network = _descending(rate * torch.eye(dim, dtype=torch.float64), steps, gamma / rate, summed)
     return bridged(network, f"gradient descent, {steps} steps at rate {rate:g}")
 
@@ -58,7 +58,7 @@ def descent_model(
 @torch.no_grad()
 def zfb_model(covariance: Any, length: int) -> TransformerBridge:
     """The layer that Zhang, Frei and Bartlett show training to reach, on prompts of ``length`` examples."""
-    network = _descending(zfb_preconditioner(covariance, length), 1, 0.0, False)
+    network = _descending(zfb_preconditioner(covariance, length), steps=1, gamma=0.0, summed=False)
     return bridged(network, f"Zhang-Frei-Bartlett optimum for {length} examples")
 
 
@@ -71,15 +71,22 @@ def preprocessing_model(dim: int, steps: int, rate: float) -> TransformerBridge:
     ``z_j = x_j * mean(x_j y)``: one head cannot, since it weighs a key alike for all coordinates. Each later
     layer has one head, which takes a gradient step on the residuals ``e``. The query's is minus the answer.
     """
-    dim, steps = whole_number("dim", dim, 1, MAX_DIM), whole_number("steps", steps, 1)
+    dim = whole_number("dim", dim, 1, MAX_DIM)
+    steps = whole_number("steps", steps, 1)
     rate = positive("rate", rate)
     network = _blank(
         dim, 2 * dim + 1, layers=1 + steps, heads=(dim, *[1] * steps), head_width=(1, *[dim] * steps)
     )
-    x, e, z, eye = slice(dim), dim, slice(dim + 1, None), torch.eye(dim, dtype=torch.float64)
+    x, e, z = slice(dim), dim, slice(dim + 1, None)
+    identity = torch.eye(dim, dtype=torch.float64)
     first, *later = (block.attn for block in network.layers)
-    first.q.weight[:, x], first.k.weight[:, e], first.v.weight[:, x], first.o.weight[z] = eye, 1, eye, eye
+    first.q.weight[:, x] = identity
+    first.k.weight[:, e] = 1
+    first.v.weight[:, x] = identity
+    first.o.weight[z] = identity
     for attention in later:
-        attention.q.weight[:, z], attention.k.weight[:, z] = eye * dim**0.5, eye  # scores are over sqrt(dim)
-        attention.v.weight[0, e], attention.o.weight[e, 0] = 1, -rate
+        attention.q.weight[:, z] = identity * dim**0.5  # scores are over that root
+        attention.k.weight[:, z] = identity
+        attention.v.weight[0, e] = 1
+        attention.o.weight[e, 0] = -rate
     return bridged(network, f"preprocess-then-optimize, {steps} steps at rate {rate:g}")

@@ -37,9 +37,11 @@ def study_gradients(
         "algorithms": compare_algorithms(model, prompts, seed=seed, **options),
         "layers": match_layers(model, prompts, seed=seed, **options),
     }
-    if (task := prompts.origin.task) is not None and task.inputs == "isotropic":
-        shifted, seen = task.shifted(inputs="anisotropic"), prompts.settings.get("seen", False)
-        skewed = shifted.prompts(model, len(prompts), prompts.origin.shots, seed, seen=seen)
-        found = compare_algorithms(model, skewed, seed=seed, **options)
-        results["anisotropic"] = replace(found, heading=f"{found.heading}, shifted to anisotropic inputs")
+    task = prompts.origin.task
+    if task is not None and task.inputs == "isotropic":
+        skewed_task = task.shifted(inputs="anisotropic")
+        seen = prompts.settings.get("seen", False)
+        skewed = skewed_task.prompts(model, len(prompts), prompts.origin.shots, seed, seen=seen)
+        shifted = compare_algorithms(model, skewed, seed=seed, **options)
+        results["anisotropic"] = replace(shifted, heading=f"{shifted.heading}, shifted to anisotropic inputs")
     return Report(f"{model.cfg.model_name} against explicit descent", results, "algorithms")

@@ -29,7 +29,13 @@ def random_features(
 
     The keys' features are over the denominator. Factors that cancel there are taken out, so none overflows.
     """
-    asked, logs = ((z @ directions.mT).sub_(z.square().sum(-1, keepdim=True) / 2) for z in (query, keys))
-    largest = logs.masked_fill_(~visible[..., None], -torch.inf).amax(-2, keepdim=True)
-    own, features = (asked + largest).softmax(-1), logs.sub_(largest).exp_()
-    return own, features.div_((features.sum(-2, keepdim=True) * own).sum(-1, keepdim=True))
+
+    def log_features(z: Tensor) -> Tensor:
+        return (z @ directions.mT).sub_(z.square().sum(-1, keepdim=True) / 2)
+
+    key_logs = log_features(keys).masked_fill_(~visible[..., None], -torch.inf)
+    largest = key_logs.amax(-2, keepdim=True)
+    query_features = (log_features(query) + largest).softmax(-1)
+    key_features = key_logs.sub_(largest).exp_()
+    denominator = (key_features.sum(-2, keepdim=True) * query_features).sum(-1, keepdim=True)
+    return query_features, key_features.div_(denominator)

@@ -1,6 +1,7 @@
 """An attention head as one step of gradient descent on a dual model (Ren and Liu)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -24,64 +25,15 @@ from interp_icl.results.base import Result
 from interp_icl.results.heads import Head, head_name
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
-from interp_icl.theory.dual import learner as dual
+from interp_icl.theory.dual.bound import DRAWS, gradient_products, sampled_gaps
 from interp_icl.theory.dual.held_mlp import held_mlp
+from interp_icl.theory.dual.learner import trained
 from interp_icl.theory.dual.result import DualModel, relative
+from interp_icl.theory.dual.watching import Parts, step, watch
 
 MAX_FEATURES = 100_000
-_FEATURE_NUMBERS = 2**20  # computed at once, to stay in the cache
 _POOL_TOKENS = 2048
-_DRAWS = 200
-
-
-def _watch(
-    engine: Engine,
-    prompts: Prompts,
-    layers: Sequence[int],
-    measure: Callable[[Attending], Sequence[Tensor]],
-    about: Any = None,
-) -> dict[int, list[Tensor]]:
-    """For each layer, what ``measure`` gives [prompt, ...], and then the heads' outputs at the last token."""
-    if prompts.shots.min() < 1:
-        raise ValueError("A dual model is trained on the demonstrations, and some prompts have none.")
-    found = Recording(prompts.token_at("last"))
-
-    def look(attending: Attending) -> dict[str, Tensor]:
-        return {str(i): t for i, t in enumerate(measure(attending))} if attending.layer in layers else {}
-
-    engine.read(
-        prompts, Reads([("z", layer) for layer in layers], found.wanted, found.store, watch=look, about=about)
-    )
-    names = [*map(str, range(len(found.tables) // len(layers) - 1)), "z"]
-    return {layer: [widen(found.tables[name, layer].cpu()) for name in names] for layer in layers}
-
-
-def _step(attending: Attending, shots: int, features: int | None, seed: int) -> list[Tensor]:
-    """The trained prediction, kernel attention, the initial prediction and the updates."""
-    prompts, (keys, values) = attending.layout.prompts, attending.keys_and_values()
-    last, demos = prompts.last[:, None], prompts.demos[:, None].to(keys.device)
-    if features is None:  # in a basis whose first axis is the query's feature, only that axis is read
-        weights = attending.pattern(last, keys)
-        before, after = dual.trained(weights.mT, values, demos >= 0)
-    else:
-        generator, root = torch.Generator().manual_seed(seed), attending.scale**0.5
-        device = "cpu" if keys.is_mps else keys.device  # Apple's GPUs have no float64
-        directions = torch.randn(features, keys.shape[3], generator=generator).to(device, torch.float64)
-        seen = (own.expand(keys.shape[:3]) for own in (attending.visible(last)[:, :, 0], demos))
-        inputs = [
-            own.flatten(0, 1).to(device)
-            for own in (attending.queries(last) * root, keys * root, values, *seen)
-        ]
-        found, heads = [], max(1, _FEATURE_NUMBERS // (features * keys.shape[2]))
-        for query, own, held, visible, demo in zip(*(part.split(heads) for part in inputs), strict=True):
-            asked, mapped = dual.random_features(query.double(), own.double(), visible, directions)
-            found.append(
-                [asked @ part for part in (mapped.mT, *dual.trained(mapped, held.double(), demo >= 0))]
-            )
-        columns = zip(*found, strict=True)
-        weights, before, after = (torch.cat(own).unflatten(0, keys.shape[:2]).to(values) for own in columns)
-    members = demos[:, :, None] == torch.arange(shots, device=keys.device)[:, None]
-    return [after[:, :, 0], (weights @ values)[:, :, 0], before[:, :, 0], (weights * members) @ values]
+_SAMPLE_SIZES = 1, 4, 16, 64, 256, 1024
 
 
 def _layers(model: TransformerBridge, layer: int | None) -> Sequence[int]:
@@ -89,8 +41,8 @@ def _layers(model: TransformerBridge, layer: int | None) -> Sequence[int]:
     return range(depth) if layer is None else [whole_number("layer", layer, 0, depth - 1)]
 
 
-def _check_features(model: TransformerBridge, counts: Sequence[int], seed: int) -> None:
-    whole_number("The number of counts", len(counts), 1), whole_number("seed", seed, 0)
+def _check_features(model: TransformerBridge, counts: Sequence[int]) -> None:
+    whole_number("The number of counts", len(counts), 1)
     for count in counts:
         whole_number("features", count, 1, MAX_FEATURES)
     if not uses_softmax(model):
@@ -116,52 +68,55 @@ def dual_model(
         features: Use this many random features in place of the exact kernel.
         through_mlp: Predict the layer's MLP output, with its gates held as they are at that token.
     """
-    engine, prompts, layers = Engine(model, **options), prompts.under(scheme), _layers(model, layer)
+    engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
+    layers = _layers(model, layer)
+    shots = int(prompts.shots.max())
     if features is not None:
-        _check_features(model, [features], seed)
-    check_result_size(len(prompts) * len(layers) * engine.planner.width * (int(prompts.shots.max()) + 5))
-    found = _watch(
-        engine,
-        prompts,
-        layers,
-        lambda own: _step(own, int(prompts.shots.max()), features, seed),
-        (features, seed),
-    )
-    bare, site = prompts.zero_shot(), "mlp_out" if through_mlp else "z"
+        _check_features(model, [features])
+    check_result_size(len(prompts) * len(layers) * engine.planner.width * (shots + 5))
+    measure = partial(step, shots=shots, features=features, seed=seed)
+    by_layer = watch(engine, prompts, layers, measure, (features, seed))
     if through_mlp:
-        found = _through_mlps(engine, prompts, found)
-    alone = activations(engine, bare, [(site, i) for i in layers], bare.token_at("last"))
-    rows = [[*found[i], widen(own.cpu())] for i, own in zip(layers, alone, strict=True)]
-    width = max(row[0].shape[-1] for row in rows)
-    joined = [
-        torch.cat([F.pad(t, (0, width - t.shape[-1])) for t in own], 1) for own in zip(*rows, strict=True)
-    ]
-    names: Any = ("output", "kernel", "initial", "updates", "actual", "zero_shot")
-    heads = [(i, -1) for i in layers] if through_mlp else checked_heads(model, None)
+        by_layer = _through_mlps(engine, prompts, by_layer)
+    site = "mlp_out" if through_mlp else "z"
+    bare = prompts.zero_shot()
+    zero_shot = activations(engine, bare, [(site, index) for index in layers], bare.token_at("last"))
+    for parts, outputs in zip(by_layer.values(), zero_shot, strict=True):
+        parts["actual"] = parts.pop(site)
+        parts["zero_shot"] = widen(outputs.cpu())
+    fields: Any = {name: _side_by_side([by_layer[index][name] for index in layers]) for name in parts}
+    heads = [(index, -1) for index in layers] if through_mlp else checked_heads(model, None)
     return DualModel(
-        **dict(zip(names, joined, strict=True)),
+        **fields,
         heads=[list(head) for head in heads if head[0] in layers],
         queries=prompts.queries,
         settings={"features": features, "through_mlp": through_mlp, "seed": seed} | engine.describe(prompts),
     )
 
 
-def _through_mlps(
-    engine: Engine, prompts: Prompts, found: dict[int, list[Tensor]]
-) -> dict[int, list[Tensor]]:
+def _side_by_side(layers: list[Tensor]) -> Tensor:
+    """Join along the head axis. Narrower heads are padded with zeros."""
+    width = max(heads.shape[-1] for heads in layers)
+    return torch.cat([F.pad(heads, (0, width - heads.shape[-1])) for heads in layers], 1)
+
+
+def _through_mlps(engine: Engine, prompts: Prompts, by_layer: dict[int, Parts]) -> dict[int, Parts]:
     """The step is linear in the values, so mapping its parts is the same as training on mapped values."""
-    places = [(site, layer) for layer in found for site in ("resid_pre", "attn_out", "mlp_out")]
-    read = iter(activations(engine, prompts, places, prompts.token_at("last")))
+    places = [(site, layer) for layer in by_layer for site in ("resid_pre", "attn_out", "mlp_out")]
+    read = dict(zip(places, activations(engine, prompts, places, prompts.token_at("last")), strict=True))
+    predictions = "output", "kernel", "initial"
     mapped = {}
-    for layer, (output, kernel, initial, updates, z) in found.items():
-        before, attn_out, actual = next(read), next(read), widen(next(read).cpu())
-        state = (before + attn_out)[:, 0]
-        parts = torch.cat(
-            [torch.stack([output, kernel, initial], 1) - z[:, None], updates.transpose(1, 2)], 1
-        )
-        writes = head_writes(engine.model, layer, z.to(state), attn_out, parts.to(state.device)).sum(2)
-        own = held_mlp(engine.model, layer, state, writes).cpu()[:, None]
-        mapped[layer] = [*own[:, :, 1:4].unbind(2), own[:, :, 4:] - own[:, :, :1], actual]
+    for layer, parts in by_layer.items():
+        attn_out = read["attn_out", layer]
+        state = (read["resid_pre", layer] + attn_out)[:, 0]
+        from_z = torch.stack([parts[name] - parts["z"] for name in predictions], 1)
+        changes = torch.cat([from_z, parts["updates"].transpose(1, 2)], 1).to(state.device)
+        writes = head_writes(engine.model, layer, parts["z"].to(state), attn_out, changes).sum(2)
+        outputs = held_mlp(engine.model, layer, state, writes).cpu()[:, None]
+        unchanged, predicted, updated = outputs.tensor_split([1, 1 + len(predictions)], 2)
+        mapped[layer] = dict(zip(predictions, predicted.unbind(2), strict=True))
+        mapped[layer] |= {"updates": updated - unchanged, "mlp_out": widen(read["mlp_out", layer].cpu())}
     return mapped
 
 
@@ -176,22 +131,27 @@ def dual_features(
     **options: Unpack[RunOptions],
 ) -> Lines:
     """The two errors of random features against their number, each as a mean over heads."""
-    engine, counts = Engine(model, **options), sorted(counts)
-    _check_features(model, counts, seed)
+    engine = Engine(model, **options)
+    layer = whole_number("layer", layer, 0, len(model.blocks) - 1)
+    counts = sorted(counts)
+    _check_features(model, counts)
 
-    def measure(attending: Attending) -> list[Tensor]:
-        values = attending.keys_and_values()[1]
+    def measure(attending: Attending) -> Parts:
+        steps = [step(attending, 0, count, seed) for count in counts]
+        _, values = attending.keys_and_values()
         visible = attending.visible(attending.layout.prompts.last[:, None]).to(values)
-        steps = [torch.stack(_step(attending, 0, count, seed)[:2]) for count in counts]
-        return [*torch.stack(steps, 2), (visible @ values / visible.sum(3, keepdim=True))[:, :, 0]]
+        return {
+            "output": torch.stack([parts["output"] for parts in steps], 1),
+            "kernel": torch.stack([parts["kernel"] for parts in steps], 1),
+            "even": (visible @ values / visible.sum(3, keepdim=True)).transpose(1, 2),
+        }
 
-    [(output, kernel, mean, z)] = _watch(
-        engine, prompts, _layers(model, whole_number("layer", layer, 0)), measure, (counts, seed)
-    ).values()
+    parts = watch(engine, prompts, [layer], measure, (counts, seed))[layer]
+    kernel, z = parts["kernel"], parts["z"][:, None]
     lines = {
-        "dual against kernel attention": relative(output - kernel, kernel),
-        "kernel attention against softmax": relative(kernel - z[:, None], z[:, None]),
-        "even attention against softmax": relative(mean - z, z)[:, None].expand(kernel.shape[:3]),
+        "dual against kernel attention": relative(parts["output"] - kernel, kernel),
+        "kernel attention against softmax": relative(kernel - z, z),
+        "even attention against softmax": relative(parts["even"] - z, z).expand(kernel.shape[:3]),
     }
     return Lines.of(
         {name: errors.mean(2).T for name, errors in lines.items()},
@@ -206,22 +166,32 @@ def dual_features(
     )
 
 
+def _dual_attention(attending: Attending, after_step: bool) -> Tensor:
+    """What each token's dual models predict [prompt, head, token, width]."""
+    prompts = attending.layout.prompts
+    keys, values = attending.keys_and_values()
+    weights = attending.pattern(torch.arange(keys.shape[2]).expand_as(prompts.roles), keys)
+    before, after = trained(weights.mT, values, prompts.demos[:, None].to(keys.device) >= 0)
+    return after if after_step else before
+
+
 @analysis
 def stacked_dual(model: TransformerBridge, prompts: Prompts, **options: Unpack[RunOptions]) -> Lines:
     """Put a dual model in place of every head at every token, each layer fed by the one before."""
-    engine, last = Engine(model, **options), prompts.token_at("last")
-    places = [("resid_post", layer) for layer in _layers(model, None)]
-    true, lines = widen(torch.cat(activations(engine, prompts, places, last), 1).cpu()), {}
-    for name, steps in {"after one step": 1, "with no step": 0}.items():
+    engine = Engine(model, **options)
+    last = prompts.token_at("last")
+    places = [("resid_post", layer) for layer in range(len(model.blocks))]
 
-        def predict(attending: Attending, steps: int = steps) -> Tensor:
-            own, (keys, values) = attending.layout.prompts, attending.keys_and_values()
-            weights = attending.pattern(torch.arange(keys.shape[2]).expand_as(own.roles), keys)
-            return dual.trained(weights.mT, values, own.demos[:, None].to(keys.device) >= 0)[steps]
+    def states(attention: Callable[[Attending], Tensor] | None) -> Tensor:
+        recording = Recording(last)
+        engine.read(prompts, Reads(places, last, recording.store, attention=attention))
+        return widen(torch.cat([recording.tables[place] for place in places], 1).cpu())
 
-        states = Recording(last)
-        engine.read(prompts, Reads(places, last, states.store, attention=predict))
-        lines[name] = relative(torch.cat([states.tables[place] for place in places], 1).cpu() - true, true).T
+    actual = states(None)
+    lines = {}
+    for name, after_step in {"after one step": True, "with no step": False}.items():
+        dual = states(partial(_dual_attention, after_step=after_step))
+        lines[name] = relative(dual - actual, actual).T
     return Lines.of(
         lines,
         range(len(places)),
@@ -239,43 +209,34 @@ def dual_bound(
     model: TransformerBridge, prompts: Prompts, head: Head, *, seed: int = 0, **options: Unpack[RunOptions]
 ) -> Lines:
     """The dual loss's generalisation gap and its bound, for samples of the prompts' demonstrations."""
-    engine, [(layer, unit)] = Engine(model, **options), checked_heads(model, [head])
-    prompts = prompts[: max(1, int(((prompts.demos >= 0).sum(1).cumsum(0) <= _POOL_TOKENS).sum()))]
-    shown, shots, softmax = prompts.demos >= 0, int(prompts.shots.max()), uses_softmax(model)
+    engine = Engine(model, **options)
+    [(layer, unit)] = checked_heads(model, [head])
+    tokens_so_far = (prompts.demos >= 0).sum(1).cumsum(0)
+    prompts = prompts[: max(1, int((tokens_so_far <= _POOL_TOKENS).sum()))]
+    shown = prompts.demos >= 0
 
-    def collect(attending: Attending) -> list[Tensor]:
-        keys, values = (part[:, unit].cpu().double() for part in attending.keys_and_values())
-        return [
-            F.pad(t, (0, 0, 0, shown.shape[1] - t.shape[1])) for t in (keys * attending.scale**0.5, values)
-        ]
+    def collect(attending: Attending) -> Parts:
+        keys, values = (heads[:, unit].cpu().double() for heads in attending.keys_and_values())
+        padding = 0, 0, 0, shown.shape[1] - keys.shape[1]
+        return {"keys": F.pad(keys * attending.scale**0.5, padding), "values": F.pad(values, padding)}
 
-    keys, values = (part[shown] for part in _watch(engine, prompts, [layer], collect)[layer][:2])
-    kernel = keys @ keys.T
-    kernel = (kernel - kernel.max()).exp() if softmax else kernel
-    owner = (torch.arange(len(prompts))[:, None] * shots + prompts.demos)[shown].unique(return_inverse=True)[
-        1
-    ]
-    means = F.normalize(F.one_hot(owner).double(), 1, dim=0)
-    unit_size = values.square().sum(1).max() * (kernel.diagonal() @ means).mean()
-    gram, pool = means.T @ (kernel * (values @ values.T)) @ means / unit_size, means.shape[1]
-    counts, generator, columns = (1, 4, 16, 64, 256, 1024), torch.Generator().manual_seed(seed), []
-    for count in counts:
-        picks = torch.randint(pool, (_DRAWS, count), generator=generator)
-        sample = gram.new_zeros(_DRAWS, pool).scatter_add_(1, picks, gram.new_ones(picks.shape)) / count
-        size, overlap = ((sample @ gram) * sample).sum(1), sample @ gram.mean(1)
-        gap = (size - 2 * overlap + gram.mean()).clamp(min=0).sqrt()
-        excess = gram.mean().sqrt() - (overlap / size.sqrt()).nan_to_num()
-        columns.append(torch.stack([torch.full_like(gap, count**-0.5), gap, excess.clamp(min=0)]))
+    parts = watch(engine, prompts, [layer], collect)[layer]
+    demonstration = torch.arange(len(prompts))[:, None] * prompts.shots.max() + prompts.demos
+    gram = gradient_products(
+        parts["keys"][shown], parts["values"][shown], demonstration[shown], uses_softmax(model)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    columns = [sampled_gaps(gram, count, generator) for count in _SAMPLE_SIZES]
     return Lines.of(
         dict(zip(("bound on the mean gap", "gap", "excess risk"), torch.stack(columns, 1), strict=True)),
-        counts,
+        _SAMPLE_SIZES,
         labels=["demonstrations", "dual loss"],
         heading=f"Generalisation of the dual model of {head_name((layer, unit))}",
-        explanation=f"Each of {_DRAWS} samples is drawn with replacement from the prompts' demonstrations. "
+        explanation=f"Each of {DRAWS} samples is drawn with replacement from the prompts' demonstrations. "
         "Losses are in units of the bound for one. The bound is a theorem, and says nothing about task "
         "accuracy.",
         log=True,
-        settings={"over": f"{_DRAWS} samples", "seed": seed} | engine.describe(prompts),
+        settings={"over": f"{DRAWS} samples", "seed": seed} | engine.describe(prompts),
     )
 
 
@@ -288,13 +249,14 @@ def study_dual(
     **options: Unpack[RunOptions],
 ) -> Report:
     """The dual model of ``layer``, or of all, with its controls. ``interp-icl dual`` is this."""
-    middle, few = len(model.blocks) // 2 if layer is None else layer, prompts[:8]
+    examined = len(model.blocks) // 2 if layer is None else layer
+    few = prompts[:8]
     results: dict[str, Result] = {
         "dual": dual_model(model, prompts, layer, **options),
         "untrained": dual_model(untrained_like(model, seed), prompts, layer, **options),
         "stacked": stacked_dual(model, few, **options),
-        "bound": dual_bound(model, prompts, (middle, 0), seed=seed, **options),
+        "bound": dual_bound(model, prompts, (examined, 0), seed=seed, **options),
     }
     if uses_softmax(model):
-        results["features"] = dual_features(model, few, middle, seed=seed, **options)
+        results["features"] = dual_features(model, few, examined, seed=seed, **options)
     return Report(f"Dual models: {model.cfg.model_name}", results, "dual")

@@ -30,14 +30,18 @@ def descent_under_masks(
     Attention is summed, not averaged, so that a key weighs the same under every mask. The query is no key.
     """
     model = descent_model(dim, layers, positive("rate", rate) / max(1, shots), summed=True)
-    prompts, steps = RegressionTask("linear", dim).prompts(model, n, shots, seed), range(1, layers + 1)
+    prompts = RegressionTask("linear", dim).prompts(model, n, shots, seed)
     xs, ys, query, _ = problem(prompts.origin.examples, shots)
-    explicit = torch.cat(
-        [learner("gradient-descent", rate, steps=k).predict(xs, ys, query)[..., 0] for k in steps]
-    )
-    states = {mask: hidden_states(model, prompts.under(mask).under(_query_is_no_key)) for mask in MASKS}
+    steps = range(1, layers + 1)
+    descents = [learner("gradient-descent", rate, steps=count) for count in steps]
+    explicit = torch.cat([descent.predict(xs, ys, query)[..., 0] for descent in descents])
+    lines = {}
+    for mask in MASKS:
+        states = hidden_states(model, prompts.under(mask).under(_query_is_no_key))
+        predictions = -states[1:, :, dim]  # the label's slot holds minus the prediction
+        lines[mask] = (predictions - explicit).abs()
     return Lines.of(
-        {mask: (-own[1:, :, dim] - explicit).abs() for mask, own in states.items()},
+        lines,
         steps,
         labels=["layers", "distance from gradient descent"],
         heading="The descent construction under each mask",

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -12,15 +11,8 @@ from transformer_lens import TransformerBridge
 from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import correctness, resolved
-from interp_icl.engine.readouts import (
-    ACCURACY,
-    EACH_CHANGE,
-    EACH_OUTPUT,
-    LARGEST_OUTPUT,
-    SQUARED_ERROR,
-    rescored,
-)
+from interp_icl.engine.metrics import MetricLike, correctness, resolved
+from interp_icl.engine.readouts import EACH_CHANGE, LARGEST_OUTPUT
 from interp_icl.engine.runner import Engine
 from interp_icl.models.anatomy import describe_model, has_experts, weight_like
 from interp_icl.progress import progress_bar
@@ -30,62 +22,41 @@ from interp_icl.results.base import Result
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
 from interp_icl.results.scores import Comparison
+from interp_icl.theory.invariance.reordering import over_orders
+from interp_icl.theory.scoring import metric_settings
 
-CHANGE = "largest output change"
-_ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4}  # of the largest output
-_RATES = "flip rate", "accuracy", "accuracy, averaged over orders"
-_ROUTED_SHARE = 0.03  # of that rounding, for a change in which tokens go through an expert together
-_COPIES = 10  # of the outputs, while orders are compared
 MAX_ORDERS = 1000
-_CHECKED_PROMPTS, _CHECKED_SHOTS = 4, 4
+_CHANGE = "largest output change"
+_ROUNDING = {torch.float64: 1e-6, torch.float32: 3e-4}  # of the largest output
+_ROUTED_SHARE = 0.03  # of that rounding, for a change in which tokens go through an expert together
+_CHECKED_PROMPTS = 4
+_CHECKED_SHOTS = 4
+
+Schemes = Sequence[Scheme] | Scheme | None
 
 
-def _versions(
-    model: TransformerBridge, prompts: Prompts, schemes: Sequence[Scheme] | Scheme | None
-) -> dict[str, Prompts]:
+def _versions(model: TransformerBridge, prompts: Prompts, schemes: Schemes) -> dict[str, Prompts]:
     """The same tokens under each scheme."""
     if prompts.shots.min() < 2 or prompts.shots.max() > prompts.shots.min():
         raise ValueError("Every prompt needs the same number of demonstrations, and at least 2.")
     if schemes is None:
-        own = prompts.schemes or "training" in describe_model(model)
-        chosen: Sequence[Scheme | None] = [None] if own else MASKS
+        has_scheme = prompts.schemes or "training" in describe_model(model)
+        chosen: Sequence[Scheme | None] = [None] if has_scheme else MASKS
     else:
         chosen = schemes if isinstance(schemes, Sequence) and not isinstance(schemes, str) else [schemes]
     whole_number("The number of schemes", len(chosen), 1)
     versions = [prompts.place_free().under(scheme) for scheme in chosen]
-    return {own.scheme: own for own in versions}
-
-
-def _orders(engine: Engine, prompts: Prompts, others: list[list[int]]) -> tuple[dict[str, Tensor], Tensor]:
-    """Each measure [prompt], and the score in each order [order, prompt]."""
-    numbers, metric = prompts.output == "number", correctness(prompts)
-    score = partial(rescored, SQUARED_ERROR if numbers else ACCURACY, prompts)
-
-    def outputs_of(own: Prompts) -> Tensor:
-        found = engine.score(own, [], EACH_OUTPUT)[0]
-        return found if numbers else found.log_softmax(2)
-
-    first = outputs_of(prompts)
-    total, scores, changes, flips = first.clone() if numbers else first.exp(), [score(first)], [], []
-    for order in others:
-        outputs = outputs_of(prompts.reordered(order))
-        total += outputs if numbers else outputs.exp()
-        scores.append(score(outputs))
-        changes.append((outputs - first).abs().amax((1, 2)))
-        flips.append((outputs.argmax(2) != first.argmax(2)).any(1).to(outputs))
-    name, each = metric.name, torch.stack(scores)
-    measures = {} if numbers else {"flip rate": torch.stack(flips).mean(0)}
-    measures |= {CHANGE: torch.stack(changes).amax(0), name: each.mean(0), f"spread of {name}": each.std(0)}
-    return measures | {f"{name}, averaged over orders": score(total / len(each))}, each
+    return {version.scheme: version for version in versions}
 
 
 @analysis
 def order_sensitivity(
     model: TransformerBridge,
     prompts: Prompts,
-    schemes: Sequence[Scheme] | Scheme | None = None,
+    schemes: Schemes = None,
     *,
     orders: int = 6,
+    metric: MetricLike = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Comparison:
@@ -93,25 +64,38 @@ def order_sensitivity(
 
     Args:
         schemes: By default the prompts' own or a trained run's own, else causal, prefix, bag and invicl.
+        metric: The score that is averaged and spread; by default accuracy, or squared error for numbers.
     """
-    engine, orders = Engine(model, **options), whole_number("orders", orders, 2, MAX_ORDERS)
-    versions, columns, ranges = _versions(model, prompts, schemes), [], []
-    others = prompts.other_orders(orders - 1, seed)
-    orders = len(others) + 1
+    engine = Engine(model, **options)
+    orders = whole_number("orders", orders, 2, MAX_ORDERS)
+    versions = _versions(model, prompts, schemes)
+    other_orders = prompts.other_orders(orders - 1, seed)
+    orders = 1 + len(other_orders)
+    given = None if metric is None else resolved(metric, prompts, model)
+    metric = given or correctness(prompts)
+    averaged = f"{metric.name}, averaged over orders"
+    columns, ranges = [], []
     with progress_bar(len(versions) * len(prompts), engine.options.progress) as bar:
-        for name, own in versions.items():
-            parts = []
-            for ids in engine.planner.holding_outputs(own, _COPIES):
-                parts.append(_orders(engine.quiet(), own[ids], others))
-                bar.update(len(ids))
-            columns.append(torch.cat([torch.stack(list(measures.values())) for measures, _ in parts], 1))
-            means = torch.cat([each for _, each in parts], 1).mean(1)
+        for name, version in versions.items():
+            compared = over_orders(engine.quiet(), version, other_orders, given, bar.update)
+            measures = {
+                "flip rate": compared.flip_rate,
+                _CHANGE: compared.largest_change,
+                metric.name: compared.scores.mean(0),
+                f"spread of {metric.name}": compared.scores.std(0),
+                averaged: compared.score_of_average,
+            }
+            if prompts.output == "number":
+                del measures["flip rate"]
+            columns.append(torch.stack(list(measures.values())))
+            means = compared.scores.mean(1)
             ranges.append(f"{means.min():.3g} to {means.max():.3g} under {name}")
+    rates = ("flip rate", metric.name, averaged) if metric.rate else ("flip rate",)
     return Comparison(
         values=torch.stack(columns, 1),
-        measures=list(parts[0][0]),
+        measures=list(measures),
         conditions=list(versions),
-        rates=[] if prompts.output == "number" else list(_RATES),
+        rates=[name for name in rates if name in measures],
         base=next(iter(versions)),
         queries=prompts.queries,
         heading="Does the order of the demonstrations matter?",
@@ -119,22 +103,37 @@ def order_sensitivity(
         "log-probability, or in the prediction. A spread is one prompt's standard deviation over orders. "
         f"Averaging over the {orders} orders is the training-free baseline. The mean score of an order runs "
         f"from {'; '.join(ranges)}.",
-        settings={"orders": orders, "seed": seed} | engine.describe(prompts),
+        settings={"orders": orders, "seed": seed} | metric_settings(metric) | engine.describe(prompts),
     )
 
 
 def _label_edits(prompts: Prompts, factor: float) -> list[list[Edit]]:
-    labels, shots = prompts.select("labels"), int(prompts.shots.min())
-    return [
-        [Edit("resid_pre", 0, None, labels & (prompts.demos == i), "scale", factor)] for i in range(shots)
+    """For each demonstration, an edit that scales its label's embedding."""
+    labels = [
+        prompts.select("labels") & (prompts.demos == index) for index in range(int(prompts.shots.min()))
     ]
+    return [[Edit("resid_pre", 0, positions=label, operation="scale", value=factor)] for label in labels]
+
+
+def _label_effects(engine: Engine, prompts: Prompts, rounding: float) -> tuple[Tensor, Tensor]:
+    """A label's largest effect on its own prediction, and the share of other ones that it moves [prompt]."""
+    predicting = replace(prompts, scored=prompts.predicting())
+    moved = engine.score(predicting, _label_edits(prompts, -1), EACH_CHANGE)[
+        1:
+    ]  # [label, prompt, prediction]
+    if has_experts(engine.model):  # elsewhere, a token that is not reached keeps every bit
+        moved = moved.where(moved > _ROUTED_SHARE * rounding, 0)
+    leaks = moved.diagonal(dim1=0, dim2=2)
+    interacting = moved.count_nonzero((0, 2)) - leaks.count_nonzero(1)
+    shots = len(moved)
+    return leaks.amax(1), (interacting / (shots * (shots - 1))).to(moved)
 
 
 @analysis
 def scheme_properties(
     model: TransformerBridge,
     prompts: Prompts,
-    schemes: Sequence[Scheme] | Scheme | None = None,
+    schemes: Schemes = None,
     *,
     seed: int = 0,
     **options: Unpack[RunOptions],
@@ -144,34 +143,28 @@ def scheme_properties(
     Each label's embedding is negated in turn, to see which demonstrations' predictions change at all.
     """
     plain: Any = options | {"fast": False}
-    engine, columns, verdicts = Engine(model, **plain), [], []
+    engine = Engine(model, **plain)
     versions = _versions(model, prompts, schemes)
-    for name, own in versions.items():
-        others, batches = own.other_orders(3, seed), engine.planner.holding_outputs(own, _COPIES)
-        order = torch.cat([_orders(engine, own[ids], others)[0][CHANGE] for ids in batches])
-        noise = _ROUNDING.get(weight_like(model).dtype, 0) * float(
-            engine.score(own, [], LARGEST_OUTPUT).max()
-        )
-        moved = engine.score(replace(own, scored=own.predicting()), _label_edits(own, -1), EACH_CHANGE)[1:]
-        if has_experts(model):  # elsewhere, a token that is not reached keeps every bit
-            moved = moved.where(moved > _ROUTED_SHARE * noise, 0)
-        itself, shots = moved.diagonal(dim1=0, dim2=2), len(moved)
-        share = ((moved > 0).sum((0, 2)) - (itself > 0).sum(1)) / (shots * (shots - 1))
-        columns.append(torch.stack([order, itself.amax(1), share.to(order)]))
-        holds = {
-            "invariant": order.max() < noise,
-            "free of leaks": not itself.any(),
-            "interdependent": share.min() == 1,
+    dtype = weight_like(model).dtype
+    columns, verdicts = [], []
+    for name, version in versions.items():
+        change = over_orders(engine, version, version.other_orders(3, seed)).largest_change
+        rounding = _ROUNDING.get(dtype, 0) * float(engine.score(version, [], LARGEST_OUTPUT).max())
+        leak, interacting = _label_effects(engine, version, rounding)
+        columns.append(torch.stack([change, leak, interacting]))
+        properties = {
+            "invariant": change.max() < rounding,
+            "free of leaks": not leak.any(),
+            "interdependent": interacting.min() == 1,
         }
-        verdicts.append(
-            f"{name} is {', is '.join(word if true else f'not {word}' for word, true in holds.items())}."
-        )
-    verdict = f"{' '.join(verdicts)} Changes under about {noise:.0e} count as rounding."
-    if weight_like(model).dtype not in _ROUNDING:
+        clauses = [f"is {word}" if holds else f"is not {word}" for word, holds in properties.items()]
+        verdicts.append(f"{name} {', '.join(clauses)}.")
+    verdict = f"{' '.join(verdicts)} Changes under about {rounding:.0e} count as rounding."
+    if dtype not in _ROUNDING:
         verdict = "Half precision hides small effects and makes others, so there is no verdict. Use float32."
     return Comparison(
         values=torch.stack(columns, 1),
-        measures=[CHANGE, "a label's effect on its own prediction", "share of pairs that interact"],
+        measures=[_CHANGE, "a label's effect on its own prediction", "share of pairs that interact"],
         conditions=list(versions),
         heading="Invariance, leakage and interdependence",
         explanation=f"{verdict} These properties follow from the mask and the positions, for any weights. "
@@ -185,24 +178,28 @@ def scheme_properties(
 def position_effects(
     model: TransformerBridge,
     prompts: Prompts,
-    schemes: Sequence[Scheme] | Scheme | None = None,
+    schemes: Schemes = None,
+    *,
+    metric: MetricLike = None,
     **options: Unpack[RunOptions],
 ) -> Lines:
-    """The change in the default metric from blanking the label at each place in the prompt."""
-    engine, lines, metric = Engine(model, **options), {}, resolved(None, prompts, model)
-    for name, own in _versions(model, prompts, schemes).items():
-        rows = engine.sweep(own, _label_edits(own, 0), metric)
-        lines[name] = rows[1:] - rows[0]
+    """The change in the metric from blanking the label at each place in the prompt."""
+    engine = Engine(model, **options)
+    metric = resolved(metric, prompts, model)
+    lines = {}
+    for name, version in _versions(model, prompts, schemes).items():
+        scores = engine.sweep(version, _label_edits(version, 0), metric)
+        lines[name] = scores[1:] - scores[0]
     return Lines.of(
         lines,
-        range(1, len(rows)),
+        range(1, len(scores)),
         labels=["place of the demonstration", f"change in {metric.name}"],
         heading="The effect of a demonstration's place",
         explanation="One label's embedding is set to zero. If demonstrations are drawn at random for each "
         "prompt, an invariant scheme gives a flat line, up to sampling noise.",
         base=next(iter(lines)),
         queries=prompts.queries,
-        settings=engine.describe(prompts),
+        settings=metric.settings() | engine.describe(prompts),
     )
 
 
@@ -210,9 +207,10 @@ def position_effects(
 def study_invariance(
     model: TransformerBridge,
     prompts: Prompts,
-    schemes: Sequence[Scheme] | Scheme | None = None,
+    schemes: Schemes = None,
     *,
     orders: int = 6,
+    metric: MetricLike = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Report:
@@ -221,8 +219,10 @@ def study_invariance(
     few = prompts[:_CHECKED_PROMPTS].first(min(_CHECKED_SHOTS, int(prompts.shots.min())))
     properties = scheme_properties(model, few, schemes, seed=seed, **options)  # refuses a model early
     results: dict[str, Result] = {
-        "orders": order_sensitivity(model, prompts, schemes, orders=orders, seed=seed, **options),
+        "orders": order_sensitivity(
+            model, prompts, schemes, orders=orders, metric=metric, seed=seed, **options
+        ),
         "properties": properties,
-        "places": position_effects(model, prompts, schemes, **options),
+        "places": position_effects(model, prompts, schemes, metric=metric, **options),
     }
     return Report(f"Order invariance: {model.cfg.model_name}", results, "orders")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 import torch
+from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import whole_number
@@ -13,8 +14,24 @@ from interp_icl.engine.sources import activations
 from interp_icl.learners import linear
 from interp_icl.learners.catalog import learner
 from interp_icl.prompts.core import split_queries
-from interp_icl.prompts.vectors import RegressionPrompts, numeric
+from interp_icl.prompts.vectors import Examples, RegressionPrompts, numeric
 from interp_icl.results.scores import Comparison
+
+
+def _errors(
+    features: Tensor, asked: Examples, steps: Sequence[int], tuning: Tensor, scored: Tensor
+) -> Tensor:
+    """The squared error on the last query, of descent on the other queries' features [steps, prompt]."""
+    features = features.cpu().double().reshape(*asked.ys.shape, -1)
+    features = features - features[tuning].mean((0, 1))
+    problem = features[:, :-1], asked.ys[:, :-1], features[:, -1:], asked.noiseless[:, -1:]
+    practice = [part[tuning] for part in problem]
+    xs, ys, query, target = (part[scored] for part in problem)
+    errors = []
+    for count in steps:
+        descent, _ = learner("gradient-descent", steps=count, relative=True).tuned(*practice)
+        errors.append((descent.predict(xs, ys, query)[0] - target).square()[:, 0])
+    return torch.stack(errors)
 
 
 @analysis
@@ -39,32 +56,24 @@ def p_probe(
     asked = prompts.origin.examples.points(slice(shots, None))
     whole_number("The number of queries in each prompt (queries=)", asked.xs.shape[1], 3)
     layer = whole_number("layer", layer, 0, len(model.blocks) - 1)
-    places, queries = [("resid_pre", layer), ("resid_post", layer)], prompts.select("query")
+    whole_number("The number of values in steps", len(steps), 1)
+    places = [("resid_pre", layer), ("resid_post", layer)]
+    queries = prompts.select("query")
     before, after = activations(engine, prompts, places, queries)
-    [blind] = activations(engine, prompts.shuffled(seed), places[1:], queries)
+    [shuffled] = activations(engine, prompts.shuffled(seed), places[1:], queries)
     scale = linear.averaging(prompts.xs[:, :shots], prompts.ys[:, :shots])[0, :, None]
     features = {
         f"states after layer {layer}": after,
         f"states before layer {layer}": before,
-        "states after it, with shuffled labels": blind,
+        "states after it, with shuffled labels": shuffled,
         "the inputs x": asked.xs,
         "x times its mean of y x": asked.xs * scale,
     }
     tuning, scored = split_queries(prompts, seed)
-    values = torch.empty(len(steps), len(features), len(scored), dtype=torch.float64)
-    for column, found in enumerate(features.values()):
-        own = found.cpu().double().reshape(*asked.ys.shape, -1)
-        own = own - own[tuning].mean((0, 1))
-        parts = own[:, :-1], asked.ys[:, :-1], own[:, -1:], asked.noiseless[:, -1:]
-        for row, count in enumerate(steps):
-            descent = learner("gradient-descent", steps=count, relative=True).tuned(
-                *(part[tuning] for part in parts)
-            )[0]
-            xs, ys, query, target = (part[scored] for part in parts)
-            values[row, column] = (descent.predict(xs, ys, query)[0] - target).square()[:, 0]
+    errors = [_errors(kind, asked, steps, tuning, scored) for kind in features.values()]
     divisor = prompts.origin.task.error_scale if prompts.origin.task else 1
     return Comparison(
-        values=values / divisor,
+        values=torch.stack(errors, 1) / divisor,
         measures=[f"error after {count} steps" for count in steps],
         conditions=list(features),
         base=next(iter(features)),

@@ -1,5 +1,6 @@
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -35,8 +36,8 @@ def test_posterior_and_kl_match_a_loop():
         weights = weights / weights.sum()
         tiny.close(exact_bayes(prompts).posterior[p, 3], weights, 1e-6)
         exact = weights @ torch.tensor([[chance(k, xs[3], y) for y in range(4)] for k in range(4)])
-        own = model(prompts.inputs[p : p + 1])[0, -1].detach().softmax(0)
-        tiny.close(kl[3, p], torch.xlogy(exact, exact / own).sum(), 1e-5)
+        predicted = model(prompts.inputs[p : p + 1])[0, -1].detach().softmax(0)
+        tiny.close(kl[3, p], torch.xlogy(exact, exact / predicted).sum(), 1e-5)
 
 
 @pytest.mark.parametrize("layout", ["paired", "merged"])
@@ -59,36 +60,67 @@ def test_wrong_labels_mislead_only_a_prior_with_flipped_concepts():
     assert both["exact accuracy"].mean(1).tolist() == pytest.approx([1, 1, 0.5, 0, 0], abs=0.08)
 
 
+def test_wrong_labels_score_the_model_and_the_exact_predictor_by_any_metric():
+    model, prompts = concepts(n=16, noise=0.2)
+    result = icl.wrong_labels(model, prompts, [0], metric="logprob")
+    truth = prompts.noiseless[:, -1:]
+    clean = replace(prompts.origin, examples=replace(prompts.origin.examples, ys=prompts.noiseless)).build()
+    logprobs = model(clean.inputs)[:, -1].detach().log_softmax(1)
+    tiny.close(result["model's logprob"][0], logprobs.gather(1, truth)[:, 0])
+    tiny.close(result["exact logprob"][0], exact_bayes(clean).predictive[:, -1].gather(1, truth)[:, 0].log())
+    assert not result.rates and result.base == "model's logprob"
+    with pytest.raises(ValueError, match="cannot score the exact predictor"):
+        icl.wrong_labels(model, prompts, metric="kl")
+
+
+def test_labels_that_the_exact_predictor_rules_out_leave_a_metric_finite():
+    result = icl.wrong_labels(*concepts(label_pairs=4), metric=lambda outputs, targets: outputs.mean())
+    assert result.values.isfinite().all()
+
+
 def test_training_moves_toward_the_exact_predictor(tmp_path):
     config = icl.TrainConfig.preset("concepts", shots=6, task={"pool": 4})
-    found = icl.pretraining_error(tmp_path, config, depths=[2], steps=[2, 600], n=128)
-    assert found["depth 2"][1].mean() < 0.5 * found["ignoring the examples"][1].mean()
-    assert found["depth 2"][1].mean() < found["depth 2"][0].mean()
+    result = icl.pretraining_error(tmp_path, config, depths=[2], steps=[2, 600], n=128)
+    assert result["depth 2"][1].mean() < 0.5 * result["ignoring the examples"][1].mean()
+    assert result["depth 2"][1].mean() < result["depth 2"][0].mean()
     report = icl.study_regret(icl.load_model(tmp_path / "2-600"), n=512)
     assert report["posterior"].scores[-1] > report["posterior"].scores[0] + 0.08
 
 
 def test_least_squares_reaches_its_plateau():
     model = icl.small_model(4, layers=1)
-    found = icl.regression_regret(model, icl.RegressionTask(dim=4).prompts(model, 4000, 8))
-    assert found["least squares"].mean(1)[[3, 8]].tolist() == pytest.approx([2.5, 2.5], abs=0.12)
-    assert found["plateau of least squares"][0, 0] == 2.5
-    assert found["zero"][-1].mean() == pytest.approx(9, abs=0.4)
+    result = icl.regression_regret(model, icl.RegressionTask(dim=4).prompts(model, 4000, 8))
+    assert result["least squares"].mean(1)[[3, 8]].tolist() == pytest.approx([2.5, 2.5], abs=0.12)
+    assert result["plateau of least squares"][0, 0] == 2.5
+    assert result["zero"][-1].mean() == pytest.approx(9, abs=0.4)
 
 
 def test_series_losses_are_those_of_each_values_tokens(llama):
     series = torch.tensor([[0.5, -1.25, 10.0], [0.07, 0.0, 0.3]])
     prompts, _ = digit_prompts(llama, series, 2)
     assert "".join(prompts.origin.target_names(prompts, 0)).replace(" ", "") == "50,-125,1000,"
-    found = icl.series_regret(llama, {"mine": series})
+    result = icl.series_regret(llama, {"mine": series})
     for count in (1, 2, 3):
         shorter, _ = digit_prompts(llama, series[:, :count], 2)
-        tiny.close(found["mine"][count - 1], -tiny.plain_logprob(llama, shorter))
-    assert found.lines == ["mine", "mine, i.i.d."]
+        tiny.close(result["mine"][count - 1], -tiny.plain_logprob(llama, shorter))
+    assert result.lines == ["mine", "mine, i.i.d."]
+
+
+def long_llama():
+    return icl.load_model(tiny.hf_model("llama", max_position_embeddings=1024), tokenizer=tiny.tokenizer())
+
+
+def test_the_bandit_takes_a_metric():
+    llama = long_llama()
+    result = icl.informative_bandit(llama, n=2, shots=[0, 1], metric="logprob")
+    prompts = bandit_prompts(llama, 2, 1, 0, hint=False, informative=True).prompts
+    expected = torch.stack([tiny.plain_logprob(llama, prompts.first(shots)) for shots in (0, 1)])
+    tiny.close(result["model, no hint"], expected)
+    assert result.labels[1] == "logprob" and not result.rates and "exact posterior" not in result.lines
 
 
 def test_the_bandit_is_solved_only_through_the_informative_arm():
-    llama = icl.load_model(tiny.hf_model("llama", max_position_embeddings=1024), tokenizer=tiny.tokenizer())
+    llama = long_llama()
     assert icl.informative_bandit(llama, n=2, shots=[0, 1]).values.shape == (4, 2, 2)
     bandits = bandit_prompts(llama, 200, 2, 0, hint=True, informative=True)
     for item, exact in zip(bandits.prompts.origin.items, bandits.exact[2], strict=True):
@@ -105,7 +137,7 @@ def test_the_bandit_is_solved_only_through_the_informative_arm():
     ("keys", "dim", "limit"), [("sphere", 2, 2.240), ("sphere", 3, 3.195), ("gaussian", 2, 1)]
 )
 def test_kernel_ridge_constant(keys, dim, limit):
-    found = icl.kernel_ridge_attention(dim, keys=keys, lengths=[20, 800], n=6).values[:, -1].mean(1)
-    assert found[1] == pytest.approx(limit, abs=1e-3) and found[0] == pytest.approx(limit, rel=0.06)
+    result = icl.kernel_ridge_attention(dim, keys=keys, lengths=[20, 800], n=6).values[:, -1].mean(1)
+    assert result[1] == pytest.approx(limit, abs=1e-3) and result[0] == pytest.approx(limit, rel=0.06)
     curved = icl.kernel_ridge_attention(dim, keys=keys, values="quadratic", lengths=[800], n=2)
-    assert found[2] < 0.15 and curved["share left unexplained"].mean() > 0.25
+    assert result[2] < 0.15 and curved["share left unexplained"].mean() > 0.25

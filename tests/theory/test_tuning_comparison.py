@@ -41,27 +41,54 @@ def tuned(model, prompt, sizes=(None, None)):
 def test_equals_a_plain_copy_and_fine_tune_loop(llama):
     prompts, before = tiny.prompts(llama), copy.deepcopy(llama.state_dict())
     expected = [tiny.plain_logprob(tuned(llama, prompts[i])[0], prompts[i].zero_shot()) for i in range(4)]
-    found = icl.fine_tuned(llama, prompts, RATE).values
-    tiny.close(found, torch.cat(expected), 1e-3)
-    assert (found - icl.evaluate(llama, prompts.zero_shot()).values).abs().min() > 1e-2
+    result = icl.fine_tuned(llama, prompts, RATE).values
+    tiny.close(result, torch.cat(expected), 1e-3)
+    assert (result - icl.evaluate(llama, prompts.zero_shot()).values).abs().min() > 1e-2
     with pytest.raises(ValueError, match="diverged"):
         icl.fine_tuned(llama, prompts, 1e39)
     assert all(torch.equal(weight, before[name]) for name, weight in llama.state_dict().items())
     assert all(weight.grad is None for weight in llama.parameters())
 
 
+def test_a_metric_scores_the_tuned_model_and_leaves_the_tuning_alone(llama):
+    def largest_logit(outputs, targets):
+        return outputs.max()
+
+    prompts = tiny.prompts(llama, n=2)
+    expected = []
+    for prompt in (prompts[0], prompts[1]):
+        bare = prompt.zero_shot()
+        expected.append(tuned(llama, prompt)[0](bare.inputs)[bare.scored].max().detach())
+    result = icl.fine_tuned(llama, prompts, RATE, metric=icl.Metric(largest_logit, lower_is_better=True))
+    tiny.close(result.values, torch.stack(expected), 1e-3)
+    assert result.settings["metric"] == "largest_logit()" and result.settings["lower_is_better"]
+    assert icl.fine_tuned(llama, prompts, RATE, metric="accuracy").summary.is_rate
+    with pytest.raises(ValueError, match="cannot score a fine-tuned run"):
+        icl.fine_tuned(llama, prompts, RATE, metric="kl")
+
+
+def test_a_choice_among_labels_is_scored_after_tuning(llama):
+    prompts = icl.TextTask([(f"w{i}", ["yes", "no"][i % 2]) for i in range(30)]).prompts(llama, n=4, shots=2)
+    expected = [
+        icl.evaluate(tuned(llama, prompts[i])[0], prompts[i].zero_shot(), metric="logit_diff").values
+        for i in range(4)
+    ]
+    margins = icl.fine_tuned(llama, prompts, RATE, metric="logit_diff", batch_size=3).values
+    tiny.close(margins, torch.cat(expected), 1e-3)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "neox", "gemma2"])
 def test_other_architectures_equal_autograd_on_their_weights(name):
     model = icl.load_model(tiny.hf_model(name), tokenizer=tiny.tokenizer())
     prompt = tiny.prompts(model, n=1, shots=1)
-    found, lesson = icl.fine_tuned(model, prompt, RATE).values, prompt.asking(0)
+    result, lesson = icl.fine_tuned(model, prompt, RATE).values, prompt.asking(0)
     weights = [getattr(block.attn, site).original_component.weight for block in model.blocks for site in "kv"]
     loss = F.cross_entropy(
         model(lesson.inputs)[lesson.scored], lesson.targets[lesson.scored], reduction="sum"
     )
     for weight, slope in zip(weights, torch.autograd.grad(loss, weights), strict=True):
         weight.data -= RATE * slope
-    tiny.close(found, tiny.plain_logprob(model, prompt.zero_shot()), 1e-3)
+    tiny.close(result, tiny.plain_logprob(model, prompt.zero_shot()), 1e-3)
 
 
 def test_the_metrics_follow_their_definitions(llama):
@@ -70,8 +97,8 @@ def test_the_metrics_follow_their_definitions(llama):
     prompt, bare = prompts[1], prompts[1].zero_shot()
     plain, norms = tuned(llama, prompt)
 
-    def run(model, own):
-        logits, cache = model.run_with_cache(own.inputs[:, : own.last[0] + 1])
+    def run(model, version):
+        logits, cache = model.run_with_cache(version.inputs[:, : version.last[0] + 1])
         h = torch.stack([cache[f"blocks.{i}.hook_attn_out"][0, -1] for i in range(3)])
         m = torch.stack(
             [cache[f"blocks.{i}.attn.hook_attn_scores"][0, :, -1, -int(bare.last) :] for i in range(3)]
@@ -97,5 +124,5 @@ def test_the_metrics_follow_their_definitions(llama):
 
 def test_sparsity_of_a_construction_and_of_normal_weights(llama):
     assert icl.weight_sparsity(icl.descent_model(9, 1, 0.1), [1e-3])["W_K"].item() == pytest.approx(0.91)
-    found = icl.weight_sparsity(llama, [0.1])
-    tiny.close(found["W_Q"], found["normal, of W_Q's size"], 0.04)
+    result = icl.weight_sparsity(llama, [0.1])
+    tiny.close(result["W_Q"], result["normal, of W_Q's size"], 0.04)

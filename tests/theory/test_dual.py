@@ -14,24 +14,24 @@ def at_last(model, prompts, name):
 @pytest.mark.parametrize("shared", [False, True])
 def test_matches_hook_z_on_every_architecture(any_model, shared):
     prompts = tiny.prompts(any_model, shared=shared)
-    found = icl.dual_model(any_model, prompts, layer=2)
-    tiny.close(found.output, at_last(any_model, prompts, "blocks.2.attn.hook_z"))
-    tiny.close(found.zero_shot, at_last(any_model, prompts.zero_shot(), "blocks.2.attn.hook_z"))
-    tiny.close(found.initial + found.updates.sum(2), found.output)
-    tiny.close(icl.dual_model(any_model, prompts, batch_size=1).output[:, -4:], found.output)
+    result = icl.dual_model(any_model, prompts, layer=2)
+    tiny.close(result.output, at_last(any_model, prompts, "blocks.2.attn.hook_z"))
+    tiny.close(result.zero_shot, at_last(any_model, prompts.zero_shot(), "blocks.2.attn.hook_z"))
+    tiny.close(result.initial + result.updates.sum(2), result.output)
+    tiny.close(icl.dual_model(any_model, prompts, batch_size=1).output[:, -4:], result.output)
 
 
 def test_each_update_is_that_demonstrations_share_of_attention():
     model = tiny.model("gpt2")
     prompts = tiny.prompts(model)
-    found, cache = icl.dual_model(model, prompts, 1), model.run_with_cache(prompts.inputs)[1]
+    result, cache = icl.dual_model(model, prompts, 1), model.run_with_cache(prompts.inputs)[1]
     weights = cache["blocks.1.attn.hook_pattern"][torch.arange(4), :, prompts.last]
     for demo in range(2):
-        own = weights * (prompts.demos == demo)[:, None]
+        shares = weights * (prompts.demos == demo)[:, None]
         tiny.close(
-            found.updates[:, :, demo], torch.einsum("phk,pkhd->phd", own, cache["blocks.1.attn.hook_v"])
+            result.updates[:, :, demo], torch.einsum("phk,pkhd->phd", shares, cache["blocks.1.attn.hook_v"])
         )
-    assert (found.initial - found.zero_shot).abs().max() > 0.1
+    assert (result.initial - result.zero_shot).abs().max() > 0.1
 
 
 @pytest.mark.parametrize("attention", ["softmax", "linear", "relu"])
@@ -49,10 +49,10 @@ def test_small_models(attention, scheme):
 def test_through_the_mlp_and_stacked(name):
     model = tiny.model(name)
     prompts = tiny.prompts(model)
-    found = icl.dual_model(model, prompts, 1, through_mlp=True)
-    tiny.close(found.output[:, 0], at_last(model, prompts, "blocks.1.hook_mlp_out"), 1e-3)
-    tiny.close(found.initial + found.updates.sum(2), found.output, 1e-3)
-    assert (found.initial - found.output).abs().max() > 1e-2
+    result = icl.dual_model(model, prompts, 1, through_mlp=True)
+    tiny.close(result.output[:, 0], at_last(model, prompts, "blocks.1.hook_mlp_out"), 1e-3)
+    tiny.close(result.initial + result.updates.sum(2), result.output, 1e-3)
+    assert (result.initial - result.output).abs().max() > 1e-2
     assert icl.stacked_dual(model, prompts)["after one step"].max() < 1e-4
 
 
@@ -75,21 +75,23 @@ def test_random_features_approach_the_softmax_at_small_norms():
 
 def test_random_features_do_not_overflow():
     query, keys, directions = 100 * torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(0)).double()
-    own, features = dual.random_features(query[:1], keys, torch.ones(6, dtype=torch.bool), directions)
-    assert float((features @ own.T).sum()) == pytest.approx(1)
+    query_features, key_features = dual.random_features(
+        query[:1], keys, torch.ones(6, dtype=torch.bool), directions
+    )
+    assert float((key_features @ query_features.T).sum()) == pytest.approx(1)
 
 
 def test_the_gap_falls_with_the_root_and_stays_under_its_bound():
     model = icl.small_model(3, layers=1, attention="linear", layout="merged")
     prompts = icl.RegressionTask(dim=3).prompts(model, 40, 5)
-    found = icl.dual_bound(model, prompts, (0, 1))
-    assert (found["gap"].mean(1) <= found["bound on the mean gap"][:, 0]).all()
-    assert (found["excess risk"] <= 2 * found["gap"] + 1e-9).all()
+    result = icl.dual_bound(model, prompts, (0, 1))
+    assert (result["gap"].mean(1) <= result["bound on the mean gap"][:, 0]).all()
+    assert (result["excess risk"] <= 2 * result["gap"] + 1e-9).all()
     cache = model.run_with_cache(prompts.inputs)[1]
     k, v = (cache[f"blocks.0.attn.hook_{name}"][:, :5, 1].flatten(0, 1) for name in "kv")
     terms = (v[:, :, None] * k[:, None]).flatten(1)
     expected = terms.var(0).sum() / v.square().sum(1).max() / k.square().sum(1).mean()
-    assert found["gap"][-1].square().mean() * 1024 == pytest.approx(float(expected), rel=0.15)
+    assert result["gap"][-1].square().mean() * 1024 == pytest.approx(float(expected), rel=0.15)
 
 
 @pytest.mark.pretrained

@@ -33,14 +33,14 @@ def sgd(xs, ys, weights, steps, activation=torch.nn.ReLU, clip=None):
 @pytest.mark.parametrize("clip", [None, 0.6])
 def test_relu_networks_match_sgd(widths, clip, tmp_path):
     xs, ys, weights = problem(widths)
-    found = icl.simulate_gd(xs, ys, weights, lr=0.1, steps=5, queries=xs[:2] + 1, clip=clip)
+    result = icl.simulate_gd(xs, ys, weights, lr=0.1, steps=5, queries=xs[:2] + 1, clip=clip)
     network, expected = sgd(xs, ys, weights, 5, clip=clip)
-    for own, right, start in zip(found.weights, expected, weights, strict=True):
-        close(own, right, 1e-8)
+    for simulated, right, start in zip(result.weights, expected, weights, strict=True):
+        close(simulated, right, 1e-8)
         assert (right - start).abs().max() > 0.01
-    close(found.predictions, network(xs[:2] + 1).detach(), 1e-8)
-    found.save(tmp_path)
-    assert icl.load_result(tmp_path).errors.max() < 1e-8 and found.plot()
+    close(result.predictions, network(xs[:2] + 1).detach(), 1e-8)
+    result.save(tmp_path)
+    assert icl.load_result(tmp_path).errors.max() < 1e-8 and result.plot()
 
 
 def test_the_sigmoid_error_falls_with_the_segments():

@@ -21,8 +21,8 @@ def test_the_construction_and_the_learner_follow_the_written_rule(gamma):
     rule = (
         icl.learner("gd++", (0.3, gamma), steps=3) if gamma else icl.learner("gradient-descent", 0.3, steps=3)
     )
-    found = icl.compare_algorithms(model, prompts, [rule, "least-squares"]).values
-    assert found[[0, 2], 0].max() < 1e-10 and found[1, 0].min() > 1 - 1e-10 and found[2, 1].min() > 0.01
+    result = icl.compare_algorithms(model, prompts, [rule, "least-squares"]).values
+    assert result[[0, 2], 0].max() < 1e-10 and result[1, 0].min() > 1 - 1e-10 and result[2, 1].min() > 0.01
 
 
 def test_the_zfb_optimum_has_its_closed_form_error():
@@ -47,12 +47,12 @@ def test_one_trained_layer_is_one_step_and_an_untrained_one_is_not(tmp_path):
 def test_each_constructed_layer_is_matched_with_its_step():
     model = icl.descent_model(4, 3, 0.3)
     steps = [icl.learner("gradient-descent", 0.3, steps=k) for k in (1, 2, 3, 10)]
-    found = icl.match_layers(model, icl.RegressionTask(dim=4).prompts(model, 4000, 12), steps)
-    assert found.best.tolist() == [0, 1, 2] and len(found.shown()) == 3 and found.plot()
-    assert (found.shown()["mean"] < found.shown()["control"] / 100).all()
+    result = icl.match_layers(model, icl.RegressionTask(dim=4).prompts(model, 4000, 12), steps)
+    assert result.best.tolist() == [0, 1, 2] and len(result.shown()) == 3 and result.plot()
+    assert (result.shown()["mean"] < result.shown()["control"] / 100).all()
 
 
 def test_only_prefix_descends_beyond_two_layers():
-    found = icl.descent_under_masks(n=16, layers=4)
-    assert found["prefix"].max() < 1e-12 and found["invicl"][:2].max() < 1e-12
-    assert min(found["invicl"][2].mean(), found["bag"][1].mean(), found["causal"][1].mean()) > 1e-3
+    result = icl.descent_under_masks(n=16, layers=4)
+    assert result["prefix"].max() < 1e-12 and result["invicl"][:2].max() < 1e-12
+    assert min(result["invicl"][2].mean(), result["bag"][1].mean(), result["causal"][1].mean()) > 1e-3
