@@ -67,9 +67,8 @@ def check_model(model: Any, **loading: Any) -> Support:
         if (row == 0).any():
             raise ValueError("an edit there does not change the output.")
         if not SITES[site].has_keys:
-            gaps.extend(
-                map(distance, outputs(engine, site, "query", 0.5), outputs(plain, site, "query", 0.5))
-            )
+            fast, slow = (outputs(runner, site, "query", 0.5) for runner in (engine, plain))
+            gaps.extend(map(distance, fast, slow))
 
     for site in sites:
         problems[HOOKS if site == "z" else f"{site} can be edited"] = _problem(partial(try_editing, site))
@@ -102,9 +101,8 @@ def _among(layers: list[int], model: Any, site: str) -> list[int]:
 
 
 def _fast_path_problem(engine: Engine, prompts: Prompts, gap: float) -> str | None:
-    with engine.borrowed(prompts, []):
-        if reason := engine.obstacle(prompts, [], None):
-            return f"{reason}."
+    if reason := engine.obstacle(prompts, [], None):
+        return f"{reason}."
     if gap <= TOLERANCE[weight_like(engine.model).dtype]:
         return None
     return f"under some edit they differ by {gap:.1e} (relative). Try float32."

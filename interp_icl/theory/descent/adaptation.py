@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
 from interp_icl.engine.fast.blocks import unembed
 from interp_icl.engine.finite import NotFiniteError
 from interp_icl.engine.jobs.dispatch import Found, Piece
-from interp_icl.engine.placement import Batch, Editor, Reads
+from interp_icl.engine.placement import Editor
 from interp_icl.engine.plain import forward
 from interp_icl.engine.readouts import LOGPROB, Readout, Scored, widen
 from interp_icl.engine.runner import Engine
@@ -109,6 +110,7 @@ def adapted(
     asked = prompts.zero_shot()
     depth = len(model.blocks)
     device = weight_like(model).device
+    forwards = faster_forwards(engine.modules)
     layer_causal = sizes is not None
 
     def learn(projections: list[_Projection], ids: Tensor, index: int) -> Tensor:
@@ -123,26 +125,23 @@ def adapted(
             matrix.add(factor.to(slope.device) * slope)
         return step_norm
 
-    def work(piece: Piece, advance: Callable[[float], None]) -> Found:
+    def tune(piece: Piece, advance: Callable[[float], None]) -> Found:
         projections = [_Projection(model, (site, layer)) for layer in range(depth) for site in "kv"]
+        hooks = {point: hook for matrix in projections for point, hook in matrix.hooks().items()}
         norms = []
-        with hooked({point: hook for matrix in projections for point, hook in matrix.hooks().items()}):
+        with replaced(forwards), hooked(hooks):
             for index in range(shots):
                 norms.append(learn(projections, piece.ids, index))
                 advance(1 / shots)
             editor = Editor(model, Batch(asked, piece.ids), engine.standing, [], reads)
-            outputs = forward(editor, None)
-        values = readout.compute(outputs, Scored(editor.batch, device))[0]
+            values = readout.compute(forward(editor, None), Scored(editor.batch, device))[0]
         return Found(torch.column_stack([*norms, values]).cpu()[None], editor.finish())
 
     engine.note_plain("fine-tuning takes backward passes")
     longest = max([asked, *lessons], key=lambda version: int(version.lengths.sum()))
     unembedded = 2 * depth if layer_causal else 2  # with their gradients
-    with engine.borrowed(asked, []), replaced(faster_forwards(engine.modules)):
-        pieces = map(Piece, engine.planner.plain(longest, depth * (2 + shots // 8), reads, unembedded))
-        [table] = engine.dispatch(
-            asked, pieces, work, (prompts, rate, sizes), metric=readout.identity, reads=reads
-        )
+    pieces = map(Piece, engine.planner.plain(longest, depth * (2 + shots // 8), reads, unembedded))
+    [table] = engine.run(asked, pieces, tune, (prompts, rate, sizes), metric=readout.identity, reads=reads)
     return table[:, shots:].squeeze(1).clone(), table[:, :shots]
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interp_icl.engine.placement import Batch, Reads
+from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.readouts import ANSWER_AND_PROBABILITIES, widen
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
@@ -41,7 +41,9 @@ class Observed(NamedTuple):
 def labels_of(prompts: Prompts) -> Choices | None:
     """A task's few answers, if their first tokens tell them apart."""
     choices = prompts.origin.choices() if prompts.origin.has_few_answers else None
-    return choices if choices and len(choices.first_tokens.unique()) == len(choices.spelt) else None
+    if isinstance(choices, Choices) and len(choices.first_tokens.unique()) == len(choices.spelt):
+        return choices
+    return None
 
 
 def observe(
@@ -64,7 +66,7 @@ def observe(
         return torch.stack([recording.tables[site, layer] for layer in layers], 1).cpu()
 
     asked = prompts if rate is None else prompts.zero_shot()
-    recording = Recording(asked.token_at("last"))
+    recording = Recording(asked.last_tokens())
     places = [(site, layer) for site in ("attn_out", "scores") for layer in layers]
     reads = Reads(places, "last", recording.store, on_query)
     step_norms = None

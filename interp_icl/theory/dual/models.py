@@ -10,12 +10,12 @@ from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import check_result_size, whole_number
+from interp_icl.engine.batches import Reads
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.fast.attending import Attending
-from interp_icl.engine.placement import Reads
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sources import Recording, activations
+from interp_icl.engine.sources import Recording
 from interp_icl.engine.writes import head_writes
 from interp_icl.methods.heads.ablator import checked_heads
 from interp_icl.models.anatomy import uses_softmax
@@ -81,7 +81,7 @@ def dual_model(
         by_layer = _through_mlps(engine, prompts, by_layer)
     site = "mlp_out" if through_mlp else "z"
     bare = prompts.zero_shot()
-    zero_shot = activations(engine, bare, [(site, index) for index in layers], bare.token_at("last"))
+    zero_shot = engine.record(bare, [(site, index) for index in layers], bare.last_tokens())
     for parts, outputs in zip(by_layer.values(), zero_shot, strict=True):
         parts["actual"] = parts.pop(site)
         parts["zero_shot"] = widen(outputs.cpu())
@@ -104,7 +104,7 @@ def _side_by_side(layers: list[Tensor]) -> Tensor:
 def _through_mlps(engine: Engine, prompts: Prompts, by_layer: dict[int, Parts]) -> dict[int, Parts]:
     """The step is linear in the values, so mapping its parts is the same as training on mapped values."""
     places = [(site, layer) for layer in by_layer for site in ("resid_pre", "attn_out", "mlp_out")]
-    read = dict(zip(places, activations(engine, prompts, places, prompts.token_at("last")), strict=True))
+    read = dict(zip(places, engine.record(prompts, places, prompts.last_tokens()), strict=True))
     predictions = "output", "kernel", "initial"
     mapped = {}
     for layer, parts in by_layer.items():
@@ -179,7 +179,7 @@ def _dual_attention(attending: Attending, after_step: bool) -> Tensor:
 def stacked_dual(model: TransformerBridge, prompts: Prompts, **options: Unpack[RunOptions]) -> Lines:
     """Put a dual model in place of every head at every token, each layer fed by the one before."""
     engine = Engine(model, **options)
-    last = prompts.token_at("last")
+    last = prompts.last_tokens()
     places = [("resid_post", layer) for layer in range(len(model.blocks))]
 
     def states(attention: Callable[[Attending], Tensor] | None) -> Tensor:

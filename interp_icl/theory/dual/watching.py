@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from interp_icl.engine.batches import Reads
 from interp_icl.engine.fast.attending import Attending
-from interp_icl.engine.placement import Reads
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sources import Recording
@@ -34,7 +34,7 @@ def watch(
     def look(attending: Attending) -> Parts:
         return measure(attending) if attending.layer in layers else {}
 
-    last = prompts.token_at("last")
+    last = prompts.last_tokens()
     recording = Recording(last)
     places = [("z", layer) for layer in layers]
     engine.read(prompts, Reads(places, last, recording.store, watch=look, about=about))

@@ -109,18 +109,15 @@ def order_sensitivity(
 
 def _label_edits(prompts: Prompts, factor: float) -> list[list[Edit]]:
     """For each demonstration, an edit that scales its label's embedding."""
-    labels = [
-        prompts.select("labels") & (prompts.demos == index) for index in range(int(prompts.shots.min()))
-    ]
+    labels = [f"labels[{index}]" for index in range(int(prompts.shots.min()))]
     return [[Edit("resid_pre", 0, positions=label, operation="scale", value=factor)] for label in labels]
 
 
 def _label_effects(engine: Engine, prompts: Prompts, rounding: float) -> tuple[Tensor, Tensor]:
     """A label's largest effect on its own prediction, and the share of other ones that it moves [prompt]."""
     predicting = replace(prompts, scored=prompts.predicting())
-    moved = engine.score(predicting, _label_edits(prompts, -1), EACH_CHANGE)[
-        1:
-    ]  # [label, prompt, prediction]
+    # [label, prompt, prediction]
+    moved = engine.score(predicting, _label_edits(prompts, -1), EACH_CHANGE)[1:]
     if has_experts(engine.model):  # elsewhere, a token that is not reached keeps every bit
         moved = moved.where(moved > _ROUTED_SHARE * rounding, 0)
     leaks = moved.diagonal(dim1=0, dim2=2)

@@ -10,7 +10,6 @@ from transformer_lens import TransformerBridge
 from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sources import activations
 from interp_icl.learners import linear
 from interp_icl.learners.catalog import learner
 from interp_icl.prompts.core import split_queries
@@ -59,8 +58,8 @@ def p_probe(
     whole_number("The number of values in steps", len(steps), 1)
     places = [("resid_pre", layer), ("resid_post", layer)]
     queries = prompts.select("query")
-    before, after = activations(engine, prompts, places, queries)
-    [shuffled] = activations(engine, prompts.shuffled(seed), places[1:], queries)
+    before, after = engine.record(prompts, places, queries)
+    [shuffled] = engine.record(prompts.shuffled(seed), places[1:], queries)
     scale = linear.averaging(prompts.xs[:, :shots], prompts.ys[:, :shots])[0, :, None]
     features = {
         f"states after layer {layer}": after,
