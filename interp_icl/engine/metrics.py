@@ -106,9 +106,9 @@ class Metric:
             )
         if len(numbers) > 1 and not self._may_give_several:
             raise _several_numbers(self.name)
-        if self.rate and ((numbers < 0) | (numbers > 1)).any():
+        if self.rate and len(outside := numbers[(numbers < 0) | (numbers > 1)]):
             raise ValueError(
-                f"The metric {self.name} is said to be a rate, but gave {numbers[(numbers < 0) | (numbers > 1)][0]:g}."
+                f"The metric {self.name} is said to be a rate, but gave {outside[0]:g}."
             )
         return numbers
 

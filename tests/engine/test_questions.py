@@ -95,7 +95,7 @@ def test_gradients_equal_autograd(site, memory_gb):
         expected = [
             plain_gradient(model, name, [prompts[i]], lambda x: x, prompts.lengths[i]) for i in range(3)
         ]
-        close(values, torch.cat(expected))
+        torch.testing.assert_close(values, torch.cat(expected), atol=2e-4, rtol=2e-4)
     assert found.values.abs().max() > 0.01 and all(weight.grad is None for weight in model.parameters())
 
 
@@ -219,7 +219,7 @@ def test_a_stopped_question_goes_on(llama, tmp_path, monkeypatch, question):
             getattr(icl, question)(llama, prompts, asked, batch_size=1)
         with icl.resumable(tmp_path / "progress"):
             resumed = getattr(icl, question)(llama, prompts, asked, batch_size=2)
-    close(resumed.values, expected)
+    torch.testing.assert_close(resumed.values, expected, atol=2e-4, rtol=2e-4)
     assert sorted(index for ids in done for index in ids) == list(range(6))
     assert not (tmp_path / "progress").exists()
 

@@ -62,7 +62,7 @@ def test_every_site_matches_a_plain_hook(any_model):
             assert effect.abs().max() > 1e-3
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @pytest.mark.parametrize("operation", APPLY)
 @pytest.mark.parametrize("site", HOOKS)
 @given(

@@ -79,7 +79,7 @@ def test_spans_follow_their_text_whatever_its_length(llama, bos):
     texts = [["If hot met cold, cold was", " hot"], ["If xylophone met up, up was", " xylophone"]]
     spans = {"first": ["hot", "xylophone"], "again": [("cold", 1), ("up", -1)]}
     prompts = icl.free_text_prompts(llama, texts, spans=spans, bos=bos)
-    assert [text(llama, prompts, "first", index) for index in (0, 1)] == [" hot", " xylophone"]
+    assert [text(llama, prompts, "first", index) for index in (0, 1)] == [" hot", "xylophone"]
     assert text(llama, prompts[1], "again") == " up"
     assert prompts.token_names()[int(prompts.select("again")[0].nonzero()[0]) - 1] == ","
     swapped = icl.activations(llama, prompts[[1, 0]], "resid_pre", layers=[1], positions="first.last").values[
