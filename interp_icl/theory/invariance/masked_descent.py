@@ -6,8 +6,8 @@ import torch
 
 from interp_icl.checks import positive
 from interp_icl.engine.calls import analysis
-from interp_icl.engine.questions import activations
 from interp_icl.learners.catalog import learner
+from interp_icl.methods.probes.layers import hidden_states
 from interp_icl.methods.scoring.regression import problem
 from interp_icl.models.anatomy import describe_model
 from interp_icl.prompts.core import Prompts
@@ -37,9 +37,8 @@ def descent_under_masks(
     explicit = torch.cat([descent.predict(xs, ys, query)[..., 0] for descent in descents])
     lines = {}
     for mask in MASKS:
-        masked = prompts.under(mask).under(_query_is_no_key)
-        states = activations(model, masked, "resid_post", positions="last").values
-        predictions = -states[..., dim]  # the label's slot holds minus the prediction
+        states = hidden_states(model, prompts.under(mask).under(_query_is_no_key))
+        predictions = -states[1:, :, dim]  # the label's slot holds minus the prediction
         lines[mask] = (predictions - explicit).abs()
     return Lines.of(
         lines,
