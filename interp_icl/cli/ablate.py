@@ -12,12 +12,13 @@ from interp_icl.cli.inputs import Inputs, command, parse_heads
 @command("heads", "controls", "top_heads", "specificity", "groups", "attention")
 def ablate(
     inputs: Inputs,
-    positions: Annotated[str, Option(help="all, last, query, inputs or labels.")] = "all",
-    method: Annotated[str, Option(help="mean, resample or zero.")] = "mean",
+    positions: common.Positions = "all",
+    method: common.Method = "mean",
     reference: Annotated[
         str | None,
         Option(
-            metavar="FILE_OR_NAME", help="The task that mean and resample draw on.  [default: random labels]"
+            metavar="FILE_OR_NAME",
+            help="The task that mean and resample draw on.  [default: random labels, or the corrupted texts]",
         ),
     ] = None,
     metric: common.Metric = None,
@@ -36,19 +37,21 @@ def ablate(
     """Find the attention heads that do the in-context learning."""
     chosen = None if heads is None else parse_heads(heads)
     groups = _groups(group or [])
-    loaded, prompts = inputs.model_and_prompts(*[reference] if reference else [])
+    model, prompts, other = inputs.model_prompts_and_reference(reference, positions)
+    if method == "zero" and not reference:  # zeros take nothing from the corrupted texts
+        other = None
     return icl.study_heads(
-        loaded,
-        prompts[0],
+        model,
+        prompts,
         heads=chosen,
         groups=groups,
         top=top,
         estimate=estimate,
-        method=method,
+        method=common.choice(method),
         positions=positions,
         metric=metric,
         smallest_effect=smallest_effect,
-        reference=prompts[1] if reference else None,
+        reference=other,
         seed=inputs.seed,
         memory_gb=inputs.memory_gb,
     )

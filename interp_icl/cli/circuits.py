@@ -6,7 +6,7 @@ from typer import Option
 
 import interp_icl as icl
 from interp_icl.cli import common
-from interp_icl.cli.inputs import Inputs, command
+from interp_icl.cli.inputs import Counts, Inputs, command
 
 
 @command(
@@ -26,20 +26,28 @@ from interp_icl.cli.inputs import Inputs, command
 def circuits(
     inputs: Inputs,
     top: Annotated[int, Option(help="How many heads the circuit has.")] = 6,
-    positions: Annotated[
-        str, Option(help="Where heads are ablated: all, last, query, inputs or labels.")
-    ] = "all",
-    method: Annotated[str, Option(help="mean, resample or zero.")] = "mean",
+    positions: common.Positions = "all",
+    method: common.Method = "mean",
+    reference: Annotated[
+        str | None,
+        Option(
+            metavar="FILE_OR_NAME",
+            help="The task that ablations and patches draw on.  [default: a control, or the corrupted texts]",
+        ),
+    ] = None,
     metric: common.Metric = None,
 ) -> "icl.Report":
     """Trace the paths between the top heads, and see where heads look and what they write."""
-    model, [prompts] = inputs.model_and_prompts(n=(32, 256))
+    model, prompts, other = inputs.model_prompts_and_reference(
+        reference, positions, Counts(text=32, regression=256)
+    )
     return icl.study_circuit(
         model,
         prompts,
         top,
         positions=positions,
-        method=method,
+        method=common.choice(method),
+        reference=other,
         metric=metric,
         seed=inputs.seed,
         memory_gb=inputs.memory_gb,

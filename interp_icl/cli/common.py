@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Option
 
@@ -28,11 +28,24 @@ Metric = Annotated[
         "  [default: suits the task]"
     ),
 ]
+Positions = Annotated[
+    str,
+    Option(
+        help="Where heads are ablated: all, last, query, inputs or labels, or any other name of tokens, "
+        "such as instruction, template or labels[0]."
+    ),
+]
+Method = Annotated[str, Option(help="mean, resample or zero.")]
 Scheme = Annotated[str | None, Option(help="causal, prefix, bag, invicl, ...  [default: the model's own]")]
 Memory = Annotated[
     float | None,
     Option(help="Working memory, above the weights.  [default: 1; on a GPU, half of what is free]"),
 ]
+
+
+def choice(text: object) -> Any:
+    """An option for a parameter that lists its choices. The function refuses others, and names them."""
+    return text
 
 
 def say(text: object, file: TextIO | None = None) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import interp_icl as icl
+from interp_icl.cli import common
 from interp_icl.cli.inputs import TASK_OPTIONS, Inputs, command
 
 
@@ -22,15 +23,17 @@ def concept(
     ] = None,
 ) -> "icl.Report":
     """Extract a vector that makes the model do the task with no examples, and test it."""
-    model, [task, *more], layout = inputs.model_and_tasks(*rank_with or [], *[other] if other else [])
+    ranking_names = rank_with or []
+    control_names = [other] if other else []
+    model, [task, *further], layout = inputs.model_and_tasks(*ranking_names, *control_names)
     vector = icl.concept_vector(
         model,
         task,
-        method=method,
+        method=common.choice(method),
         heads=heads,
         layer=layer,
-        other=more.pop() if other else None,
-        rank_with=more,
+        other=further[-1] if other else None,
+        rank_with=further[: len(ranking_names)],
         shots=layout.pop("shots", 10),
         layout=layout,
         **inputs.given("n", "seed", "memory_gb"),

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import interp_icl as icl
-from interp_icl.cli.inputs import Inputs, command
+from interp_icl.cli.inputs import Counts, Inputs, command
 
 
 @command("dual", "untrained", "stacked", "bound", "features")
@@ -13,7 +13,7 @@ def dual(
     inputs: Inputs, layer: Annotated[int | None, Option(help="Only this layer.  [default: all]")] = None
 ) -> "icl.Report":
     """Rebuild each head as one gradient step on a dual model, and split its output."""
-    model, [prompts] = inputs.model_and_prompts(n=(32, 256))
+    model, [prompts] = inputs.model_and_prompts(n=Counts(text=32, regression=256))
     return icl.study_dual(model, prompts, layer, inputs.seed, memory_gb=inputs.memory_gb)
 
 
@@ -25,5 +25,5 @@ def gradients(
     ] = None,
 ) -> "icl.Report":
     """Compare in-context learning with explicit descent: algorithms for a run, else fine-tuning."""
-    model, [prompts] = inputs.model_and_prompts(n=(64, 2048))
+    model, [prompts] = inputs.model_and_prompts(n=Counts(text=64, regression=2048))
     return icl.study_gradients(model, prompts, rate=rate, seed=inputs.seed, memory_gb=inputs.memory_gb)

@@ -43,12 +43,12 @@ def evaluate(
         loaded = icl.load_model(model, device=device, step=step)
         return icl.study_regression(
             loaded,
-            icl.training_task(loaded, task),
+            icl.training_task(loaded, common.choice(task)),
             n=n,
             shots=shots,
             seed=seed,
             shifts=shifts,
-            learners=learner or None,
+            learners=common.choice(learner or None),
             scheme=scheme,
         )
 
@@ -65,5 +65,10 @@ def _changes(text: str) -> dict[str, str | int]:
     entries = [entry.strip().partition("=") for entry in text.split(",")]
     if not all(key and value for key, _, value in entries):
         raise ValueError(f"Cannot read the shift {text!r}. Write it as scale=3, or as noise=1,shots=30.")
-    truths = {"true": True, "false": False}
-    return {k: int(text) if text.isdecimal() else truths.get(text.lower(), text) for k, _, text in entries}
+    return {key: _setting(value) for key, _, value in entries}
+
+
+def _setting(text: str) -> str | int:
+    if text.isdecimal():
+        return int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)

@@ -5,11 +5,10 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -17,16 +16,34 @@ import interp_icl as icl
 from interp_icl.cli import common
 
 _READING = ("columns", "header", "sheet")
-_LAYOUT = ("shared", "template", "instruction", "chat", "chat_option", "bos")
+_FORMAT = ("shared", "template", "instruction", "chat", "chat_option")
+_LAYOUT = (*_FORMAT, "bos")
+_OF_DEMONSTRATIONS = ("shots", "scheme", *_FORMAT)
 TASK_OPTIONS = ("task", "shots", "scheme", *_READING, *_LAYOUT)
+_TAKE_CONTRASTS = ("ablate", "circuits", "probe")
+_PART_OF_A_DEMONSTRATION = re.compile("demonstrations|template|inputs|labels")
+
+
+class Counts(NamedTuple):
+    """A command's default number of prompts."""
+
+    text: int
+    regression: int
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The name of a command, and its shared options."""
+
+    command: str
     model: Annotated[str, Option(help="A Hugging Face id, a model folder or a run folder.")]
     task: Annotated[
         str | None,
-        Option(metavar="FILE_OR_NAME", help="A file of pairs or a built-in task. A run defaults to its own."),
+        Option(
+            metavar="FILE_OR_NAME",
+            help="A file of pairs or a built-in task; for ablate, circuits and probe, also a file of "
+            "clean and corrupted texts. A run defaults to its own.",
+        ),
     ] = None
     n: Annotated[int | None, Option(help="How many prompts.  [default: suits the command]")] = None
     shots: Annotated[int | None, Option(help="Demonstrations.  [default: 10; for a run, its own]")] = None
@@ -45,6 +62,10 @@ class Inputs:
     ] = None
     header: Annotated[bool, Option(help="Each pair file's first row names its columns.")] = True
     sheet: Annotated[str | None, Option(help="The sheet of every workbook.")] = None
+    separator: Annotated[
+        str | None,
+        Option(help=r"Between a clean or corrupted text and its answer, as '' or '\n'.  [default: a space]"),
+    ] = None
     scheme: common.Scheme = None
     device: common.Device = "cpu"
     device_map: Annotated[
@@ -77,48 +98,115 @@ class Inputs:
             options["device_map"] = _parsed_json("--device-map", self.device_map)
         return options
 
-    def model_and_tasks(self, *others: str) -> tuple[Any, list[Any], dict[str, Any]]:
-        """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts."""
+    def model_and_tasks(
+        self, *others: str, need_pairs: Mapping[str, Any] | None = None
+    ) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The model; ``--task`` and any other named tasks; and the keywords for drawing their prompts.
+
+        Args:
+            need_pairs: The command's options that a contrast cannot take, each with whether it was given.
+        """
         from interp_icl.models.checkpoints import is_run, read_about
 
-        reading, drawing = self.given(*_READING), self.given(*_LAYOUT)
-        if is_run(folder := Path(self.model).expanduser()) and "task" in read_about(folder)["config"]:
-            if unused := reading | drawing:
-                raise ValueError(
-                    f"The {min(unused)} option is for language models, and {self.model} is a training run."
-                )
-            model = self.loaded()
-            tasks: list[Any] = [icl.training_task(model, name) for name in (self.task, *others)]
-            drawing["shots"] = model.cfg.training_run["shots"]
-        else:
-            # Files first, so that a mistake in one costs no download.
-            tasks = _text_tasks(self.task, others, reading)
-            model = self.loaded()
-            if self.template is not None:  # shells make real line breaks awkward
-                drawing["template"] = self.template.replace(r"\n", "\n").replace(r"\t", "\t")
-            if entries := [entry.partition("=") for entry in drawing.pop("chat_option", ())]:
-                drawing["chat_options"] = {
-                    name: _parsed_json("--chat-option", text) for name, _, text in entries
-                }
-            for task in tasks:
-                common.say(task, sys.stderr)
-        return model, tasks, drawing | self.given("shots")
+        folder = Path(self.model).expanduser()
+        if is_run(folder) and "task" in read_about(folder)["config"]:
+            return self._run_and_tasks(others)
+        tasks = self._language_tasks(others, need_pairs or {})  # first, so that a mistake costs no download
+        drawing = self._layout()
+        model = self.loaded()
+        for task in tasks:
+            common.say(task, sys.stderr)
+        return model, tasks, drawing
 
-    def model_and_prompts(self, *others: str, n: tuple[int, int] | None = None) -> tuple[Any, list[Any]]:
+    def _run_and_tasks(self, others: tuple[str, ...]) -> tuple[Any, list[Any], dict[str, Any]]:
+        if unused := self.given(*_READING, *_LAYOUT, "separator"):
+            raise ValueError(
+                f"The {min(unused)} option is for language models, and {self.model} is a training run."
+            )
+        model = self.loaded()
+        tasks = [icl.training_task(model, common.choice(name)) for name in (self.task, *others)]
+        return model, tasks, {"shots": model.cfg.training_run["shots"]} | self.given("shots")
+
+    def _language_tasks(self, others: tuple[str, ...], need_pairs: Mapping[str, Any]) -> list[Any]:
+        from interp_icl.cli.tasks import text_tasks
+        from interp_icl.tasks.files.contrasts import holds_contrast
+
+        if self.task is None:
+            raise ValueError(
+                "--model is not a regression run, so --task is needed: a file of pairs, or a built-in task."
+            )
+        try:
+            tasks = text_tasks([self.task, *others], self.given(*_READING))
+        except ValueError:
+            if self.columns or not holds_contrast(Path(self.task), self.sheet):
+                raise
+            return [self._contrast(self.task, need_pairs)]
+        if self.separator is not None:
+            raise ValueError(
+                f"--separator is for a file of clean and corrupted texts, and {self.task} is read as pairs. "
+                "The text between an input and its output is set by --template."
+            )
+        return tasks
+
+    def _contrast(self, path: str, need_pairs: Mapping[str, Any]) -> Any:
+        from interp_icl.tasks.contrast import Contrast
+
+        about = f"{path} holds clean and corrupted texts"
+        if self.command not in _TAKE_CONTRASTS:
+            raise ValueError(
+                f"The {self.command} command needs demonstrations, and {about}. "
+                f"The commands that take such a file are: {', '.join(_TAKE_CONTRASTS)}."
+            )
+        flags = {f"--{name.replace('_', '-')}": True for name in self.given(*_OF_DEMONSTRATIONS)}
+        flags["--no-header"] = not self.header
+        for flag, is_given in (flags | dict(need_pairs)).items():
+            if is_given:
+                raise ValueError(f"{flag} is for a task of pairs, and {about}. Leave that option out.")
+        separator = self.separator and _unescaped(self.separator)
+        return Contrast.from_file(path, self.sheet, separator=separator)
+
+    def _layout(self) -> dict[str, Any]:
+        layout = self.given(*_LAYOUT, "shots")
+        if "template" in layout:
+            layout["template"] = _unescaped(layout["template"])
+        if entries := [entry.partition("=") for entry in layout.pop("chat_option", ())]:
+            layout["chat_options"] = {name: _parsed_json("--chat-option", text) for name, _, text in entries}
+        return layout
+
+    def model_and_prompts(
+        self, *others: str, n: Counts | None = None, need_pairs: Mapping[str, Any] | None = None
+    ) -> tuple[Any, list[Any]]:
         """The model, and prompts from each task."""
-        model, tasks, drawing = self.model_and_tasks(*others)
+        model, tasks, drawing = self.model_and_tasks(*others, need_pairs=need_pairs)
         return model, self.prompts(model, tasks, drawing, n)
 
-    def prompts(
-        self, model: Any, tasks: list[Any], drawing: dict[str, Any], n: tuple[int, int] | None
-    ) -> list[Any]:
-        """Prompts from each task. ``n`` is the default count for text, and for regression."""
-        if n and not self.shared:
-            drawing["n"] = n[isinstance(tasks[0], icl.RegressionTask)]
-        drawing |= self.given("n")
-        # A second task with the same seed could be the same prompts again.
-        prompts = [task.prompts(model, seed=self.seed + index, **drawing) for index, task in enumerate(tasks)]
-        prompts = [own.under(self.scheme) for own in prompts]
+    def model_prompts_and_reference(
+        self, reference: str | None, positions: str, n: Counts | None = None
+    ) -> tuple[Any, Any, Any]:
+        """The reference is drawn from ``--reference``, or is a contrast's corrupted texts, or is None."""
+        others = [reference] if reference else []
+        need_pairs = {"--reference": reference} | positions_option(positions)
+        model, [prompts, *rest] = self.model_and_prompts(*others, n=n, need_pairs=need_pairs)
+        return model, prompts, rest[0] if rest else None
+
+    def prompts(self, model: Any, tasks: list[Any], drawing: dict[str, Any], n: Counts | None) -> list[Any]:
+        """Prompts from each task. A contrast gives its clean prompts, and its corrupted ones or None."""
+        from interp_icl.tasks.contrast import Contrast
+
+        if isinstance(contrast := tasks[0], Contrast):
+            count = self.n
+            if count is None and n:
+                count = min(n.text, len(set(contrast.rows)))
+            prompts: list[Any] = list(contrast.prompts(model, count, self.seed, self.bos))
+        else:
+            if n and not self.shared:
+                drawing["n"] = n.regression if isinstance(tasks[0], icl.RegressionTask) else n.text
+            drawing |= self.given("n")
+            # A second task with the same seed could be the same prompts again.
+            prompts = [
+                task.prompts(model, seed=seed, **drawing).under(self.scheme)
+                for seed, task in enumerate(tasks, self.seed)
+            ]
         common.say(prompts[0][0], sys.stderr)
         return prompts
 
@@ -131,21 +219,39 @@ def command(*parts: str, without: tuple[str, ...] = ()) -> Callable[[Callable[..
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        shared = [p for p in inspect.signature(Inputs).parameters.values() if p.name not in without]
-        own = list(inspect.signature(function).parameters.values())[1:]
+        name = function.__name__
+        left_out = without if name in _TAKE_CONTRASTS else (*without, "separator")
+        shared = [option for option in _options(Inputs) if option.name not in left_out]
 
         def run(**options: Any) -> None:
-            inputs = Inputs(**{parameter.name: options.pop(parameter.name) for parameter in shared})
+            inputs = Inputs(name, **{option.name: options.pop(option.name) for option in shared})
             job = functools.partial(function, inputs, **options)
             common.deliver(job, parts, inputs.out, inputs.overwrite, inputs.as_json)
 
-        ordered = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared[:2], *own, *shared[2:])]
-        run.__name__, run.__doc__ = function.__name__, function.__doc__
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in ordered}
+        ordered = [*shared[:2], *_options(function), *shared[2:]]  # --model and --task lead the help
+        run.__name__ = name
+        run.__doc__ = function.__doc__
+        run.__annotations__ = {option.name: option.annotation for option in ordered}
         vars(run)["__signature__"] = inspect.Signature(ordered)
         return run
 
     return decorate
+
+
+def _options(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """All parameters but the first, as keywords."""
+    _, *parameters = inspect.signature(function).parameters.values()
+    return [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+
+
+def positions_option(positions: str) -> dict[str, bool]:
+    """``--positions`` as an entry of ``need_pairs``."""
+    return {f"--positions {positions}": _PART_OF_A_DEMONSTRATION.search(positions) is not None}
+
+
+def _unescaped(text: str) -> str:
+    """Shells make real line breaks awkward."""
+    return text.replace(r"\n", "\n").replace(r"\t", "\t")
 
 
 def _parsed_json(option: str, text: str) -> Any:
@@ -160,37 +266,3 @@ def parse_heads(text: str) -> list[tuple[int, int]]:
     if not all(found):
         raise ValueError(f"Cannot read {text!r} as heads. Write them as 5.1,7.10 or L5H1,L7H10.")
     return [(int(match[1]), int(match[2])) for match in found if match]
-
-
-def _text_tasks(name: str | None, others: tuple[str, ...], reading: dict[str, Any]) -> list[Any]:
-    """Each reading option holds for every file that it can describe, and must describe at least one."""
-    from interp_icl.tasks.files.reading import WORKBOOKS
-    from interp_icl.tasks.text import names_a_file
-
-    if name is None:
-        raise ValueError(
-            "--model is not a regression run, so --task is needed: a file of pairs, or a built-in task."
-        )
-
-    def describes(option: str, source: str) -> bool:
-        return Path(source).suffix.lower() in WORKBOOKS if option == "sheet" else names_a_file(source)
-
-    sources = [name, *others]
-    options = [{key: value for key, value in reading.items() if describes(key, own)} for own in sources]
-    for unused in set(reading).difference(*options):  # the reader says why it does not fit
-        options[0][unused] = reading[unused]
-    further = [_further_task(source, own) for source, own in zip(others, options[1:], strict=True)]
-    return [icl.TextTask.named(name, **options[0]), *further]
-
-
-def _further_task(source: str, reading: dict[str, Any]) -> Any:
-    """A file that names its columns input and output is read by those, unless it has the given ones."""
-    from interp_icl.tasks.files.reading import has_usual_columns
-
-    sheet = {"sheet": reading["sheet"]} if "sheet" in reading else {}
-    if reading == sheet or not has_usual_columns(Path(source), **sheet):
-        return icl.TextTask.named(source, **reading)
-    if "columns" in reading:
-        with suppress(ValueError):
-            return icl.TextTask.named(source, **reading)
-    return icl.TextTask.named(source, **sheet)

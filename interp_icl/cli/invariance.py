@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import interp_icl as icl
-from interp_icl.cli.inputs import Inputs, command
+from interp_icl.cli.inputs import Counts, Inputs, command
 
 
 @command("orders", "properties", "places", without=("scheme",))
@@ -17,7 +17,7 @@ def invariance(
     orders: Annotated[int, Option(help="How many orders of the demonstrations.")] = 6,
 ) -> "icl.Report":
     """Measure how the order of the demonstrations matters, and check each scheme's properties."""
-    model, [prompts] = inputs.model_and_prompts(n=(32, 256))
+    model, [prompts] = inputs.model_and_prompts(n=Counts(text=32, regression=256))
     return icl.study_invariance(
         model, prompts, scheme or None, orders=orders, seed=inputs.seed, memory_gb=inputs.memory_gb
     )

@@ -38,7 +38,7 @@ def train(
     if config is not None:
         settings = icl.read_config(config)
     elif preset is not None:
-        settings = icl.TrainConfig.preset(preset)
+        settings = icl.TrainConfig.preset(common.choice(preset))
     elif start_from is not None or resume:
         settings = icl.Run(start_from or out).config
     else:

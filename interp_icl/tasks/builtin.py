@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from interp_icl.checks import one_of
 from interp_icl.prompts.cells import Pair
-from interp_icl.tasks.files.reading import read_pairs
+from interp_icl.tasks.files.pairs import read_pairs
 
+BuiltinName = Literal[
+    "antonym", "country-capital", "past-tense", "capitalize", "first-letter", "next-number", "parity"
+]
 _LISTS = ("antonym", "country-capital", "past-tense")
 
 
 def _listed(name: str) -> list[Pair]:
-    return read_pairs(Path(__file__).parent / "data" / f"{name}.csv", None, True, None)[0]
+    pairs, _ = read_pairs(Path(__file__).parent / "data" / f"{name}.csv")
+    return pairs
 
 
 def _on_words(rule: Callable[[str], str]) -> list[Pair]:

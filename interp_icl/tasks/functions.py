@@ -1,7 +1,7 @@
 """Families of functions for regression tasks. Each draws parameters, and applies them to inputs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -61,10 +61,12 @@ def _tree(task: Any, rng: np.random.Generator, n: int, active: int) -> Parameter
 
 def _through_tree(parameters: Parameters, xs: np.ndarray) -> np.ndarray:
     """Node i has the children 2i + 1 and, where its feature is positive, 2i + 2."""
-    feature, node = parameters["feature"], np.zeros(xs.shape[:2], np.int64)
+    feature = parameters["feature"]
+    node = np.zeros(xs.shape[:2], np.int64)
     for _ in range(feature.shape[1].bit_length()):
         asked = np.take_along_axis(feature, node, 1)
-        node = 2 * node + 1 + (np.take_along_axis(xs, asked[..., None], 2)[..., 0] > 0)
+        is_positive = np.take_along_axis(xs, asked[..., None], 2)[..., 0] > 0
+        node = 2 * node + np.where(is_positive, 2, 1)
     return np.take_along_axis(parameters["leaf"], node - feature.shape[1], 1)
 
 
@@ -80,10 +82,12 @@ def _concepts(task: Any, rng: np.random.Generator, n: int, active: int) -> Param
 
 
 def _classify(parameters: Parameters, xs: np.ndarray) -> np.ndarray:
-    return 2 * parameters["pair"][:, None] + (_dot(parameters, xs) > 0)
+    first_class = 2 * parameters["pair"][:, None]
+    return np.where(_dot(parameters, xs) > 0, first_class + 1, first_class)
 
 
-FAMILIES = {
+FunctionName = Literal["concepts", "linear", "sparse", "relu-network", "tree", "trigonometric", "exponential"]
+FAMILIES: dict[str, Family] = {
     "concepts": Family(_concepts, _classify, lambda task: 1),
     "linear": Family(_dense, _dot, lambda task: task.dim),
     "sparse": Family(_sparse, _dot, lambda task: task.sparsity),

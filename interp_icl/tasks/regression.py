@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from interp_icl.checks import check_limit, one_of, whole_number
 from interp_icl.prompts.core import MAX_PROMPTS
@@ -24,19 +24,21 @@ from interp_icl.settings import (
     from_dict,
     settings_class,
 )
-from interp_icl.tasks.functions import FAMILIES, Parameters
+from interp_icl.tasks.functions import FAMILIES, FunctionName, Parameters
 
-STREAMS = ("evaluation", "training", "validation", "tuning", "fixed")
+Stream = Literal["evaluation", "training", "validation", "tuning", "fixed"]
 """Each is part of the generator's 128-bit seed, so no choice of seeds makes two of them meet."""
+STREAMS = get_args(Stream)
+InputsName = Literal["isotropic", "anisotropic", "correlated", "mixture", "uniform"]
 
 _MAX_NUMBERS = 500_000_000
-_INPUTS = ("isotropic", "anisotropic", "correlated", "mixture", "uniform")
+_INPUTS = get_args(InputsName)
 _SAMPLER = "sampler "
 _MIXTURE_COMPONENTS = 4
 _MAX_CONCEPTS = 1024
 
 
-def _generator(stream: str, seed: int, step: int = 0) -> np.random.Generator:
+def _generator(stream: Stream, seed: int, step: int = 0) -> np.random.Generator:
     one_of("stream", stream, STREAMS)
     key = (STREAMS.index(stream), step)
     return np.random.default_rng(np.random.SeedSequence(whole_number("seed", seed, 0), spawn_key=key))
@@ -65,10 +67,10 @@ class RegressionTask:
             prompt, then multiplied by ``scale``, and ``mean`` is added to every coordinate.
     """
 
-    function: str | Callable[..., Any] = "linear"
+    function: SkipValidation[FunctionName | Callable[..., Any]] = "linear"
     dim: PositiveInt = 5
     noise: NonNegativeFloat = 0.0
-    inputs: str | Callable[..., Any] = "isotropic"
+    inputs: SkipValidation[InputsName | Callable[..., Any]] = "isotropic"
     pool: NonNegativeInt = 0
     sparsity: PositiveInt = 3
     layers: PositiveInt = 2
@@ -102,12 +104,12 @@ class RegressionTask:
 
     def check_size(self, functions: int, points: int) -> None:
         """Refuse a draw of this many functions and points of each, if no memory would hold it."""
-        each = points * self.dim
+        per_function = points * self.dim
         if self.function == "relu-network":
-            each += self.hidden * (self.dim + points + self.hidden * max(0, self.layers - 2))
+            per_function += self.hidden * (self.dim + points + self.hidden * max(0, self.layers - 2))
         if self.inputs == "correlated" or self.subspace:
-            each += self.dim**2
-        check_limit("numbers", functions * each, _MAX_NUMBERS, "Use fewer prompts or a smaller task.")
+            per_function += self.dim**2
+        check_limit("numbers", functions * per_function, _MAX_NUMBERS, "Use fewer prompts or a smaller task.")
 
     @property
     def name(self) -> str:
@@ -120,13 +122,16 @@ class RegressionTask:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON data. A sampler is recorded by its name only."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {key: _sampler_name(value) if callable(value) else value for key, value in values.items()}
+        return {
+            key: _sampler_name(value) if callable(value) else value for key, value in self._settings().items()
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def shifted(self, **changes: Any) -> RegressionTask:
         """The task with other settings, such as ``scale=2``, ``subspace=3``, ``mean=1`` or ``noise=0.5``."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return from_dict(RegressionTask, own | changes, "the task")
+        return from_dict(RegressionTask, self._settings() | changes, "the task")
 
     def sample(
         self,
@@ -134,7 +139,7 @@ class RegressionTask:
         points: int,
         seed: int = 0,
         *,
-        stream: str = "evaluation",
+        stream: Stream = "evaluation",
         step: int = 0,
         active: int | None = None,
         seen: bool = False,
@@ -146,11 +151,13 @@ class RegressionTask:
             active: Zero all but this many leading coordinates of the inputs, for a curriculum.
             seen: Take the functions from the pool, as the training stream does.
         """
-        n, points = whole_number("n", n, 1, MAX_PROMPTS), whole_number("points", points, 1)
+        n = whole_number("n", n, 1, MAX_PROMPTS)
+        points = whole_number("points", points, 1)
         self.check_size(n, points)
         if seen and not self.pool:
             raise ValueError("seen=True draws from the pool of training functions, and this task has none.")
-        rng, active = _generator(stream, seed, step), active or self.dim
+        rng = _generator(stream, seed, step)
+        active = active or self.dim
         xs = self._inputs(rng, (n, points, self.dim))
         xs[..., active:] = 0
         if callable(self.function):
@@ -164,7 +171,8 @@ class RegressionTask:
                 parameters = {name: values[chosen] for name, values in self._pool.items()} | {"task": chosen}
             else:
                 parameters = family.draw(self, rng, n, active)
-            noiseless = family.apply({k: v for k, v in parameters.items() if k != "task"}, xs)
+            of_functions = {name: values for name, values in parameters.items() if name != "task"}
+            noiseless = family.apply(of_functions, xs)
         ys = noiseless
         if self.function == "concepts":
             ys = noiseless ^ (rng.random((n, points)) < self.noise)
@@ -193,18 +201,20 @@ class RegressionTask:
         reader_of(model).check(self.dim, shots)
         if seen not in (True, False):
             raise ValueError(f"seen must be true or false, not {seen!r}.")
-        seed, seen = whole_number("seed", seed, 0), bool(seen)
+        seed = whole_number("seed", seed, 0)
+        seen = bool(seen)
         about = {"task": self.name, "seed": seed, "seen": seen, "distribution": self.to_dict()}
         return prompts_for(model, self.sample(n, points, seed, seen=seen), queries, about, self)
 
     def probabilities(self, xs: torch.Tensor) -> torch.Tensor:
         """For ``concepts``, each one's distribution of labels [prompt, point, concept, class]."""
         classes = 2 * self.label_pairs
-        whole_number(
-            "Points times concepts times classes", xs[..., 0].numel() * self.pool * classes, 1, 10**8
-        )
+        points = xs[..., 0].numel()
+        whole_number("Points times concepts times classes", points * self.pool * classes, 1, 10**8)
         labels = torch.from_numpy(FAMILIES["concepts"].apply(self._pool, xs.flatten(0, 1).numpy()[None])).T
-        right, flipped = (torch.eye(classes, dtype=torch.float64)[own] for own in (labels, labels ^ 1))
+        one_hot = torch.eye(classes, dtype=torch.float64)
+        right = one_hot[labels]
+        flipped = one_hot[labels ^ 1]
         return right.lerp(flipped, self.noise).unflatten(0, xs.shape[:2])
 
     @cached_property

@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts.cells import Pair, as_pair, comparable, distinct_pairs
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, from_items
-from interp_icl.tasks.builtin import builtin_pairs
-from interp_icl.tasks.files.reading import read_pairs
-from interp_icl.tasks.files.records import from_columns, is_table
+from interp_icl.tasks.builtin import BuiltinName, builtin_pairs
+from interp_icl.tasks.files.columns import listed
+from interp_icl.tasks.files.pairs import read_pairs, table_pairs
+from interp_icl.tasks.files.records import is_table
 
 DEFAULT_PROMPTS = 64
 
@@ -35,10 +36,11 @@ class TextTask:
         if isinstance(pairs, str | Path):
             raise ValueError("TextTask takes pairs. Use TextTask.from_file(path) or TextTask.builtin(name).")
         if is_table(pairs):
-            pairs = from_columns(pairs, None)[0]
-        listed = pairs.items() if isinstance(pairs, dict) else pairs
-        self.pairs = [as_pair(pair, f"Pair {index}") for index, pair in enumerate(listed)]
-        self.name, self.source = name, source
+            pairs, _ = table_pairs(pairs)
+        entries = pairs.items() if isinstance(pairs, dict) else pairs
+        self.pairs = [as_pair(pair, f"Pair {index}") for index, pair in enumerate(entries)]
+        self.name = name
+        self.source = source
         if not self.pairs:
             raise ValueError("A task needs at least one pair.")
 
@@ -60,18 +62,16 @@ class TextTask:
             sheet: The sheet of a workbook in which several hold pairs.
         """
         pairs, names = read_pairs(Path(path), columns, header, sheet)
-        return cls(pairs, Path(path).stem, f"{Path(path).name}, {_listed(names)}")
+        return cls(pairs, Path(path).stem, f"{Path(path).name}, {listed(names)}")
 
     @classmethod
     def from_table(cls, table: Any, *, columns: Sequence[Any] | None = None, name: str = "pairs") -> TextTask:
         """Read pairs from a ``DataFrame``, or from a Hugging Face ``Dataset`` with its class names."""
-        if not is_table(table):
-            raise ValueError(f"Expected a DataFrame or one split of a Dataset, not a {type(table).__name__}.")
-        pairs, names = from_columns(table, columns)
-        return cls(pairs, name, _listed(names))
+        pairs, names = table_pairs(table, columns)
+        return cls(pairs, name, listed(names))
 
     @classmethod
-    def builtin(cls, name: str) -> TextTask:
+    def builtin(cls, name: BuiltinName) -> TextTask:
         """A task that ships with the package. An unknown name gets the list."""
         pairs, source = builtin_pairs(name)
         return cls(pairs, name, source)
@@ -83,7 +83,7 @@ class TextTask:
             return cls.from_file(name, **reading)
         if reading:
             raise ValueError(f"The {min(reading)} option describes a file, not a built-in task.")
-        return cls.builtin(name)
+        return cls.builtin(cast(BuiltinName, name))
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -124,19 +124,20 @@ class TextTask:
         shots = whole_number("shots", shots, 0)
         pairs = distinct_pairs(self.pairs)
         pool = pairs if shown is None else distinct_pairs(shown.pairs)
-        if len(pool) < shots + (shown is None):
+        needed = shots + 1 if shown is None else shots
+        if len(pool) < needed:
             raise ValueError(
                 f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "
                 f"and {(shown or self).name!r} has {len(pool)}."
             )
         seed = whole_number("seed", seed, 0)
         rng = random.Random(seed)
-        layout, known = Format(template, instruction, chat, bos, chat_options), pairs + pool
+        layout = Format(template, instruction, chat, bos, chat_options)
+        known = pairs + pool
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        one = from_items(
-            model, draw_items(pairs, pool, 1, shots, random.Random(seed)), layout, known, choices
-        )
-        check_size(count, int(one.lengths))
+        trial_items = draw_items(pairs, pool, 1, shots, random.Random(seed))
+        trial = from_items(model, trial_items, layout, known, choices)
+        check_size(count, int(trial.lengths))
         if shared or shots == 0:
             items = _draw_shared(pairs, pool, shots, rng)
             if n is not None and len(items) < n:
@@ -151,10 +152,6 @@ class TextTask:
         return replace(prompts, settings=about | prompts.settings)
 
 
-def _listed(columns: Sequence[str]) -> str:
-    return f"columns {', '.join(map(repr, columns[:-1]))} and {columns[-1]!r}"
-
-
 def names_a_file(name: str) -> bool:
     """As opposed to a built-in task."""
     path = Path(name)
@@ -166,14 +163,15 @@ def _comparable_pair(pair: Pair) -> Pair:
 
 
 def _gives_away(demonstration: Pair, query: Pair) -> bool:
-    shown, asked = _comparable_pair(demonstration), _comparable_pair(query)
+    shown = _comparable_pair(demonstration)
+    asked = _comparable_pair(query)
     return shown[0] == asked[0] or shown == asked[::-1]
 
 
 def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Random) -> list[Item]:
     order = rng.sample(pairs, len(pairs))
     demonstrations = tuple(order[:shots] if pool is pairs else rng.sample(pool, shots))
-    queries = [q for q in order if not any(_gives_away(d, q) for d in demonstrations)]
+    queries = [query for query in order if not any(_gives_away(shown, query) for shown in demonstrations)]
     if not queries:
         raise ValueError("Too few pairs: every remaining query is given away by a demonstration.")
     return [Item(demonstrations, *query) for query in queries]
