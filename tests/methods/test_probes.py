@@ -167,3 +167,47 @@ def test_applied_probes_leave_out_the_queries_that_they_were_fitted_to(llama):
     tiny.close(icl.apply_probes(probes, llama, prompts, lengths).scores, probes.scores)
     with pytest.raises(ValueError, match="too few to score"):
         icl.apply_probes(probes, llama, prompts[probes.groups < 0], lengths)
+
+
+def test_names_and_masks_give_their_last_token(llama):
+    prompts = tiny.prompts(llama, n=3, shots=3)
+    ragged = torch.arange(prompts.roles.shape[1]) <= torch.tensor([[2], [20], [1000]])
+    for positions in ("query_input", "labels[1]", "template", "inputs[0]+labels[0]", ragged):
+        states = icl.hidden_states(llama, prompts, positions=positions)
+        for index, length in enumerate(prompts.lengths):
+            _, cache = llama.run_with_cache(prompts.inputs[index : index + 1, :length])
+            token = prompts.select(positions)[index].nonzero().max()
+            close(states[2, index], cache["resid_post", 1][0, token], 1e-3)
+    with pytest.raises(ValueError, match="The mask selects no token in prompt 0"):
+        icl.hidden_states(llama, prompts, positions=ragged & (torch.arange(3) > 0)[:, None])
+
+
+def test_a_token_of_a_demonstration_goes_with_its_answer_however_it_is_selected():
+    expected = icl.probe_layers(MODEL, PROMPTS, positions="labels", example=2)
+    for positions in ("labels[2]", PROMPTS.select("labels[2]")):
+        assert torch.equal(icl.probe_layers(MODEL, PROMPTS, positions=positions).errors, expected.errors)
+        close(icl.probe_examples(MODEL, PROMPTS, positions=positions).scores, expected.scores[:, None])
+
+
+@pytest.mark.parametrize("name", ["labels", "query_input", "last"])
+def test_a_mask_follows_the_examples_as_its_name_does(llama, name):
+    prompts = tiny.prompts(llama, n=24, shots=2)
+    by_name = icl.probe_examples(llama, prompts, positions=name)
+    assert torch.equal(
+        icl.probe_examples(llama, prompts, positions=prompts.select(name)).scores, by_name.scores
+    )
+
+
+def test_probes_fitted_at_a_mask_need_one_to_be_applied():
+    probes = icl.probe_layers(MODEL, PROMPTS, positions=PROMPTS.select("last"))
+    with pytest.raises(ValueError, match="fitted at a mask"):
+        icl.apply_probes(probes, MODEL, PROMPTS)
+    close(icl.apply_probes(probes, MODEL, PROMPTS, positions=PROMPTS.select("last")).scores, probes.scores)
+
+
+def test_a_named_span_of_free_text(llama):
+    words = ["hot", "cold"] * 15
+    texts = [[f"{number} is {word}, so", " yes"] for number, word in enumerate(words)]
+    prompts = icl.free_text_prompts(llama, texts, spans={"word": words})
+    assert icl.probe_layers(llama, prompts, words, positions="word").scores[0] == 1
+    assert icl.probe_examples(llama, prompts, words, positions="word").scores[0].tolist() == [1]
