@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -39,12 +39,14 @@ class Learner:
         """Predictions [setting, prompt, query] in float64. With no examples, they are zero."""
         if xs.shape[1] == 0:
             return torch.zeros(len(self.settings), *queries.shape[:2], dtype=torch.float64)
-        each = max(max(xs.shape[1:]) * (xs.shape[2] + self.width), 8 * len(self.settings) * xs.shape[2])
-        size = max(1, _CHUNK_NUMBERS // each)
+        _, examples, dim = xs.shape
+        numbers_per_prompt = max(max(examples, dim) * (dim + self.width), 8 * len(self.settings) * dim)
+        size = max(1, _CHUNK_NUMBERS // numbers_per_prompt)
         parts = zip(*(tensor.split(size) for tensor in (xs, ys, queries)), strict=True)
-        return torch.cat(
-            [self.fit(x.double(), y.double(), q.double(), self.settings) for x, y, q in parts], 1
-        )
+        predictions = [
+            self.fit(x.double(), y.double(), query.double(), self.settings) for x, y, query in parts
+        ]
+        return torch.cat(predictions, 1)
 
     def fixed(self, setting: Any) -> Learner:
         """The learner with one setting."""
@@ -53,12 +55,11 @@ class Learner:
     def tuned(self, xs: Tensor, ys: Tensor, queries: Tensor, targets: Tensor) -> tuple[Learner, float]:
         """The learner with the setting that has the least squared error here, and that error."""
         errors = (self.predict(xs, ys, queries) - targets).square().mean((1, 2)).nan_to_num(torch.inf)
-        risky = errors[self.margin :] > _DIVERGED * targets.square().mean()
-        best = int(
-            errors.index_fill(0, risky.nonzero()[:, 0], torch.inf).argmin()
-            if self.margin
-            else errors.argmin()
-        )
+        eligible = errors
+        if self.margin:
+            risky = errors[self.margin :] > _DIVERGED * targets.square().mean()
+            eligible = errors.index_fill(0, risky.nonzero()[:, 0], torch.inf)
+        best = int(eligible.argmin())
         return self.fixed(self.settings[best]), float(errors[best])
 
 
@@ -67,9 +68,8 @@ def _linear(weights: Callable[[Tensor, Tensor, Any], Tensor]) -> Callable[..., T
 
 
 def _powers(low: int, high: int, per_decade: int) -> tuple[float, ...]:
-    return tuple(
-        float(f"{10 ** (i / per_decade):.2g}") for i in range(low * per_decade, high * per_decade + 1)
-    )
+    exponents = (step / per_decade for step in range(low * per_decade, high * per_decade + 1))
+    return tuple(float(f"{10**exponent:.2g}") for exponent in exponents)
 
 
 def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relative: bool = False) -> Learner:
@@ -79,7 +79,8 @@ def _descent(name: str, weights: Callable[..., Tensor], steps: int = 10, relativ
 
 
 def _counted(name: str, steps: int) -> str:
-    return f"{name}, {whole_number('steps', steps, 1, MAX_STEPS)} step{'s' * (steps > 1)}"
+    steps = whole_number("steps", steps, 1, MAX_STEPS)
+    return f"{name}, 1 step" if steps == 1 else f"{name}, {steps} steps"
 
 
 def _plus_plus(steps: int = 10) -> Learner:
@@ -91,22 +92,35 @@ def _plus_plus(steps: int = 10) -> Learner:
 
 def _zfb(covariance: Any = None, length: int | None = None) -> Learner:
     def weights(xs: Tensor, ys: Tensor, _: Any) -> Tensor:
-        own = torch.eye(xs.shape[2]) if covariance is None else covariance
-        return linear.averaging(xs, ys) @ linear.zfb_preconditioner(own, length or xs.shape[1])
+        assumed = torch.eye(xs.shape[2]) if covariance is None else covariance
+        return linear.averaging(xs, ys) @ linear.zfb_preconditioner(assumed, length or xs.shape[1])
 
     return Learner("Zhang-Frei-Bartlett", _linear(weights))
 
 
 def _network(hidden: int = 100, layers: int = 2, steps: int = 100) -> Learner:
-    sizes: dict[str, Any] = {
-        name: whole_number(name, n, 1, MAX_STEPS)
-        for name, n in {"hidden": hidden, "layers": layers, "steps": steps}.items()
-    }
-    return Learner(
-        "fitted network", partial(nonlinear.network, **sizes), (0.003, 0.01, 0.03), hidden * layers
-    )
+    hidden = whole_number("hidden", hidden, 1, MAX_STEPS)
+    layers = whole_number("layers", layers, 1, MAX_STEPS)
+    steps = whole_number("steps", steps, 1, MAX_STEPS)
+    fit = partial(nonlinear.network, hidden=hidden, layers=layers, steps=steps)
+    return Learner("fitted network", fit, settings=(0.003, 0.01, 0.03), width=hidden * layers)
 
 
+LearnerName = Literal[
+    "zero",
+    "least-squares",
+    "ridge",
+    "lasso",
+    "averaging",
+    "gradient-descent",
+    "gd++",
+    "zfb",
+    "preprocessed",
+    "soft-threshold",
+    "neighbours",
+    "tree",
+    "network",
+]
 LEARNERS: dict[str, Callable[..., Learner]] = {
     "zero": lambda: Learner("zero", lambda xs, ys, queries, _: queries.new_zeros(1, *queries.shape[:2])),
     "least-squares": lambda: Learner(
@@ -126,7 +140,7 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
 }
 
 
-def learner(name: str, setting: Any = None, **shape: Any) -> Learner:
+def learner(name: LearnerName, setting: Any = None, **shape: Any) -> Learner:
     """A classical learner by name.
 
     Args:

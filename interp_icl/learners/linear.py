@@ -20,7 +20,8 @@ def least_squares(xs: Tensor, ys: Tensor) -> Tensor:
 def ridge(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
     """Minimise ``|Xw - y|^2 + alpha |w|^2``."""
     wide = xs.shape[1] < xs.shape[2]  # solve the smaller of the two equivalent systems
-    gram, right = (xs @ xs.mT, ys[..., None]) if wide else (xs.mT @ xs, xs.mT @ ys[..., None])
+    gram = xs @ xs.mT if wide else xs.mT @ xs
+    right = ys[..., None] if wide else xs.mT @ ys[..., None]
     eye = torch.eye(gram.shape[1], dtype=xs.dtype)
     solutions = torch.stack([torch.linalg.solve(gram + alpha * eye, right) for alpha in alphas])
     return (xs.mT @ solutions if wide else solutions)[..., 0]
@@ -35,12 +36,12 @@ def gradient_descent(
     xs: Tensor, ys: Tensor, rates: Sequence[float], steps: int, relative: bool = False
 ) -> Tensor:
     """Steps from zero on ``|Xw - y|^2 / 2n``. A ``relative`` rate is divided by each prompt's curvature."""
-    gram, moment = xs.mT @ xs / xs.shape[1], averaging(xs, ys)[0, :, None]
+    gram = xs.mT @ xs / xs.shape[1]
+    moment = averaging(xs, ys)[0, :, None]
     rate = torch.tensor(rates, dtype=xs.dtype)[:, None]
     if relative:
-        rate = (
-            rate / torch.linalg.matrix_norm(xs, 2).square().div(xs.shape[1]).clamp(min=1e-30)[:, None, None]
-        )
+        curvature = torch.linalg.matrix_norm(xs, 2).square() / xs.shape[1]
+        rate = rate / curvature.clamp(min=1e-30)[:, None, None]
     weights = xs.new_zeros(len(xs), len(rates), xs.shape[2])
     for _ in range(steps):
         weights.addcmul_(rate, torch.baddbmm(moment, weights, gram, alpha=-1))
@@ -56,11 +57,9 @@ def gd_plus_plus(xs: Tensor, ys: Tensor, settings: Sequence[tuple[float, float]]
     rate, gamma = torch.tensor(settings, dtype=xs.dtype).T[..., None, None]
     moment = (averaging(xs, ys)[0, :, None] @ basis)[:, 0]
     weights = xs.new_zeros(len(settings), *moment.shape)
-    size, shrinking, scratch = (
-        rate.expand_as(weights).clone(),
-        gamma / rate * spectrum,
-        torch.empty_like(weights),
-    )
+    size = rate.expand_as(weights).clone()
+    shrinking = gamma / rate * spectrum
+    scratch = torch.empty_like(weights)
     one = xs.new_ones(())
     for _ in range(steps):  # ``size`` is the rate times the square of the inputs' map
         weights.addcmul_(size, torch.addcmul(moment, spectrum, weights, value=-1, out=scratch))
@@ -70,10 +69,13 @@ def gd_plus_plus(xs: Tensor, ys: Tensor, settings: Sequence[tuple[float, float]]
 
 def zfb_preconditioner(covariance: Any, length: int) -> Tensor:
     """Zhang, Frei and Bartlett's inverse of Gamma, for the inputs' covariance and the training length."""
-    own, length = torch.as_tensor(covariance).double(), whole_number("length", length, 1)
-    if own.ndim != 2 or len(own) != own.shape[1] or not own.isfinite().all() or own.trace() <= 0:
+    matrix = torch.as_tensor(covariance).double()
+    length = whole_number("length", length, 1)
+    is_square = matrix.ndim == 2 and len(matrix) == matrix.shape[1]
+    if not is_square or not matrix.isfinite().all() or matrix.trace() <= 0:
         raise ValueError("covariance must be a square matrix with a positive trace.")
-    return ((1 + 1 / length) * own + own.trace() / length * torch.eye(len(own))).inverse()
+    gamma = (1 + 1 / length) * matrix + matrix.trace() / length * torch.eye(len(matrix))
+    return gamma.inverse()
 
 
 def preprocessed(
@@ -101,11 +103,15 @@ def lasso(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
     wanted = torch.tensor(alphas, dtype=xs.dtype)[:, None]
     tableau = xs.mT @ torch.cat([-xs, ys[..., None]], 2) / n
     tiny = 1e-10 * -tableau.diagonal(dim1=1, dim2=2)
-    signs, level = xs.new_zeros(count, dim), xs.new_full((count,), torch.inf)
-    weights, ids = xs.new_zeros(len(alphas), count, dim), torch.arange(count)
+    signs = xs.new_zeros(count, dim)
+    level = xs.new_full((count,), torch.inf)
+    weights = xs.new_zeros(len(alphas), count, dim)
+    ids = torch.arange(count)
     for _ in range(100 * dim + 100):
-        offset, slope = tableau[:, :, -1], (tableau[:, :, :-1] * signs[:, None]).sum(2)
-        active, side = signs != 0, offset.sign()
+        offset = tableau[:, :, -1]
+        slope = (tableau[:, :, :-1] * signs[:, None]).sum(2)
+        active = signs != 0
+        side = offset.sign()
         independent = -tableau.diagonal(dim1=1, dim2=2) > tiny
         enters = (offset.abs() / (1 - side * slope)).where(independent & (side * slope < 1 - 1e-9), 0)
         leaves = (-offset / slope).where(signs * slope > 0, 0)
@@ -116,7 +122,8 @@ def lasso(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
         going = event > wanted.min()
         if not going.any():
             return weights
-        level, new_sign = event, (side * ~active).gather(1, feature[:, None])
+        level = event
+        new_sign = (side * ~active).gather(1, feature[:, None])
         if not going.all():
             tableau, tiny, signs, level, ids, feature, new_sign = (
                 tensor[going] for tensor in (tableau, tiny, signs, level, ids, feature, new_sign)
@@ -129,8 +136,10 @@ def lasso(xs: Tensor, ys: Tensor, alphas: Sequence[float]) -> Tensor:
 def _pivot(tableau: Tensor, feature: Tensor) -> None:
     """Exchange the roles of one feature's weight and correlation, in place."""
     prompt = torch.arange(len(tableau))
-    row, column = tableau[prompt, feature], tableau[prompt, :, feature]
+    row = tableau[prompt, feature]
+    column = tableau[prompt, :, feature]
     pivot = row[prompt, feature][:, None]
     tableau.addcmul_(column[:, :, None], (row / pivot)[:, None], value=-1)
-    tableau[prompt, feature], tableau[prompt, :, feature] = -row / pivot, column / pivot
+    tableau[prompt, feature] = -row / pivot
+    tableau[prompt, :, feature] = column / pivot
     tableau[prompt, feature, feature] = 1 / pivot[:, 0]

@@ -21,32 +21,38 @@ def neighbours(xs: Tensor, ys: Tensor, queries: Tensor, counts: Sequence[int]) -
 def tree(xs: Tensor, ys: Tensor, queries: Tensor, depths: Sequence[int]) -> Tensor:
     """A greedy regression tree (CART). Only the branch that each query follows is grown."""
     count, asked = queries.shape[:2]
-    xs, ys, query = xs.repeat_interleave(asked, 0), ys.repeat_interleave(asked, 0), queries.flatten(0, 1)
+    xs = xs.repeat_interleave(asked, 0)
+    ys = ys.repeat_interleave(asked, 0)
+    query = queries.flatten(0, 1)
     values, order = xs.sort(1)
-    labels, prompt = ys[..., None].expand_as(xs).gather(1, order), torch.arange(len(xs))
+    labels = ys[..., None].expand_as(xs).gather(1, order)
+    prompt = torch.arange(len(xs))
     inside = torch.ones_like(ys, dtype=torch.bool)
     means = [ys.mean(1)]
     for _ in range(max(depths)):
         member = inside[..., None].expand_as(xs).gather(1, order)
-        size, total = member.cumsum(1), (labels * member).cumsum(1)
+        size = member.cumsum(1)
+        total = (labels * member).cumsum(1)
         score = total**2 / size + (total[:, -1:] - total) ** 2 / (size[:, -1:] - size)
         following = values.where(member, torch.inf).flip(1).cummin(1).values.flip(1).roll(-1, 1)
         valid = member & (size < size[:, -1:]) & (following > values)
         best = score.where(valid, -torch.inf).flatten(1).argmax(1)
-        cut, feature = best // xs.shape[2], best % xs.shape[2]
+        cut = best // xs.shape[2]
+        feature = best % xs.shape[2]
         threshold = (values + following)[prompt, cut, feature] / 2
-        same_side = (xs[prompt, :, feature] <= threshold[:, None]) == (query[prompt, feature] <= threshold)[
-            :, None
-        ]
-        inside &= same_side | ~valid.flatten(1).any(1, keepdim=True)
+        query_goes_left = query[prompt, feature] <= threshold
+        goes_left = xs[prompt, :, feature] <= threshold[:, None]
+        is_leaf = ~valid.flatten(1).any(1, keepdim=True)
+        inside &= (goes_left == query_goes_left[:, None]) | is_leaf
         means.append((ys * inside).sum(1) / inside.sum(1))
     return torch.stack([means[depth].view(count, asked) for depth in depths])
 
 
 def initial_network(dim: int, hidden: int, layers: int) -> list[Tensor]:
     """The weights [in, out] that every prompt's network starts from. They are small, which generalises."""
-    generator, sizes = torch.Generator().manual_seed(0), [dim, *[hidden] * (layers - 1), 1]
-    return [torch.randn(a, b, generator=generator) / (3 * a) ** 0.5 for a, b in pairwise(sizes)]
+    generator = torch.Generator().manual_seed(0)
+    sizes = [dim, *[hidden] * (layers - 1), 1]
+    return [torch.randn(shape, generator=generator) / (3 * shape[0]) ** 0.5 for shape in pairwise(sizes)]
 
 
 def network(
@@ -61,11 +67,11 @@ def network(
 
     predictions = []
     with torch.inference_mode(False), torch.enable_grad():
-        inputs, labels = xs.float().clone(), ys.float().clone()
+        inputs = xs.float().clone()
+        labels = ys.float().clone()
         for rate in rates:
-            weights = [
-                w.repeat(len(xs), 1, 1).requires_grad_() for w in initial_network(xs.shape[2], hidden, layers)
-            ]
+            initial = initial_network(xs.shape[2], hidden, layers)
+            weights = [weight.repeat(len(xs), 1, 1).requires_grad_() for weight in initial]
             adam = torch.optim.Adam(weights, rate, fused=True)
             for _ in range(steps):
                 adam.zero_grad()

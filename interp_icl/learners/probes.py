@@ -1,5 +1,6 @@
 """Linear probes. Scaling and regularisation come from the rows that are given, and from no others."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,7 +36,8 @@ def fit_probes(features: Tensor, targets: Sequence[Tensor], groups: Tensor, clas
     The penalty is chosen by cross-validation that keeps each group in one fold.
     """
     features = features.double()
-    mean, spread = features.mean(0), features.std(0, correction=0)
+    mean = features.mean(0)
+    spread = features.std(0, correction=0)
     scale = (1 / spread).where(spread > _NOISE * features.abs().median() + 1e-6 * mean.abs(), 0)
     x = (features - mean) * scale
     splits = GroupKFold(min(_FOLDS, len(groups.unique()))).split(groups, groups=groups)
@@ -44,8 +46,9 @@ def fit_probes(features: Tensor, targets: Sequence[Tensor], groups: Tensor, clas
         found = [_logistic(x.float().numpy(), y.numpy(), folds, classes) for y in targets]
     else:
         found = _ridge(x, [y.double() for y in targets], folds)
-    scaled = [probe.weight.mul_(scale[:, None]) for probe in found]
-    return [Probe(w, probe.bias - mean @ w, probe.penalty) for w, probe in zip(scaled, found, strict=True)]
+    for probe in found:  # so that it reads the features as they were given
+        probe.weight.mul_(scale[:, None])
+    return [probe._replace(bias=probe.bias - mean @ probe.weight) for probe in found]
 
 
 def _ridge(x: Tensor, targets: list[Tensor], folds: list[Tensor]) -> list[Probe]:
@@ -53,24 +56,30 @@ def _ridge(x: Tensor, targets: list[Tensor], folds: list[Tensor]) -> list[Probe]
 
     With the hat matrix ``H``, a fold's held-out residuals are ``(I - H[fold, fold])^-1`` times its own.
     """
-    n, outputs = len(x), targets[0].shape[1]
-    spectrum, vectors = torch.linalg.eigh(x @ x.T if (wide := n <= x.shape[1]) else x.T @ x)
+    n = len(x)
+    outputs = targets[0].shape[1]
+    wide = n <= x.shape[1]
+    spectrum, vectors = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
     spectrum = spectrum.clamp(min=0)
     # The last column is the intercept, which has no penalty.
     basis = torch.cat([vectors * spectrum.sqrt() if wide else x @ vectors, x.new_ones(n, 1)], 1)
     inverses = 1 / F.pad(spectrum + n * _ALPHAS[:, None], (0, 1), value=n)
     sketch = torch.randn(outputs, _OUTPUTS, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
     y = torch.cat([target @ sketch if outputs > _OUTPUTS else target for target in targets], 1)
-    moments, errors = basis.T @ y, y.new_zeros(len(_ALPHAS), y.shape[1])
+    moments = basis.T @ y
+    errors = y.new_zeros(len(_ALPHAS), y.shape[1])
     for fold in folds:
         rows = basis[fold]
-        gram, count = rows.T @ rows if len(rows) > rows.shape[1] else None, _CHUNK_NUMBERS // rows.numel() + 1
-        for error, inverse in zip(errors.split(count), inverses.split(count), strict=True):
+        gram = rows.T @ rows if len(rows) > rows.shape[1] else None
+        alphas_at_once = _CHUNK_NUMBERS // rows.numel() + 1
+        for error, inverse in zip(errors.split(alphas_at_once), inverses.split(alphas_at_once), strict=True):
             residuals = y[fold] - rows @ (inverse[..., None] * moments)
             error += _held_out(rows, gram, inverse, residuals).square().sum(1)
-    best, probes = errors.unflatten(1, (len(targets), -1)).sum(2).nan_to_num(torch.inf).argmin(0), []
+    best = errors.unflatten(1, (len(targets), -1)).sum(2).nan_to_num(torch.inf).argmin(0)
+    probes = []
     for target, index in zip(targets, best, strict=True):
-        mean, shrunk = target.mean(0), vectors * inverses[index, :-1]
+        mean = target.mean(0)
+        shrunk = vectors * inverses[index, :-1]
         if wide:
             weight = x.T @ (shrunk @ (vectors.T @ (target - mean)))
         else:
@@ -82,10 +91,12 @@ def _ridge(x: Tensor, targets: list[Tensor], folds: list[Tensor]) -> list[Probe]
 def _held_out(rows: Tensor, gram: Tensor | None, inverse: Tensor, residuals: Tensor) -> Tensor:
     """``(I - rows diag(inverse) rows')^-1 residuals`` for each alpha; given ``rows' rows``, through that."""
     if gram is None:
-        system, right = torch.eye(len(rows)) - (rows * inverse[:, None]) @ rows.T, residuals
+        system = torch.eye(len(rows)) - (rows * inverse[:, None]) @ rows.T
+        right = residuals
     else:
         root = inverse.sqrt()[..., None]
-        system, right = torch.eye(len(gram)) - root * gram * root.mT, root * (rows.T @ residuals)
+        system = torch.eye(len(gram)) - root * gram * root.mT
+        right = root * (rows.T @ residuals)
     factor, failed = torch.linalg.cholesky_ex(system)
     solved = torch.cholesky_solve(right, factor).masked_fill(failed[:, None, None] > 0, torch.nan)
     return solved if gram is None else residuals + rows @ (root * solved)
@@ -94,11 +105,13 @@ def _held_out(rows: Tensor, gram: Tensor | None, inverse: Tensor, residuals: Ten
 def _logistic(x: np.ndarray, y: np.ndarray, folds: list[Tensor], classes: int) -> Probe:
     """Weaken the penalty, each fit starting from the last, until the held-out Brier score stops falling."""
     rows = np.arange(len(x))
-    used = folds[: -(-_ENOUGH // len(folds[0]))]
+    used = folds[: math.ceil(_ENOUGH / len(folds[0]))]
     splits = [(np.setdiff1d(rows, held), held.numpy()) for held in used]
     splits = [(kept, held) for kept, held in splits if len(set(y[kept])) > 1]
     models = [LogisticRegression(warm_start=True, tol=1e-3, max_iter=200) for _ in splits]
-    best, least, worse = _CS[0], np.inf, 0
+    best = _CS[0]
+    least_loss = np.inf
+    worse_in_a_row = 0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # a fit that stops early is still scored held out
         warnings.filterwarnings("ignore", "The number of unique classes")
@@ -107,8 +120,13 @@ def _logistic(x: np.ndarray, y: np.ndarray, folds: list[Tensor], classes: int) -
             for model, (kept, held) in zip(models, splits, strict=True):
                 chances = model.set_params(C=c).fit(x[kept], y[kept]).predict_proba(x[held])
                 loss += np.square(chances - (y[held, None] == model.classes_)).sum()
-            best, least, worse = (c, loss, 0) if loss < least else (best, least, worse + 1)
-            if worse == 2:
+            if loss < least_loss:
+                best = c
+                least_loss = loss
+                worse_in_a_row = 0
+            else:
+                worse_in_a_row += 1
+            if worse_in_a_row == 2:
                 break
         fit = LogisticRegression(C=best, tol=1e-3, max_iter=200).fit(x, y)
     weight = torch.zeros(x.shape[1], classes, dtype=torch.float64)
@@ -116,8 +134,6 @@ def _logistic(x: np.ndarray, y: np.ndarray, folds: list[Tensor], classes: int) -
     seen = torch.from_numpy(fit.classes_)
     bias[seen] = 0
     scored = seen[1:] if len(seen) == 2 else seen
-    weight[:, scored], bias[scored] = (
-        torch.tensor(fit.coef_.T).double(),
-        torch.tensor(fit.intercept_).double(),
-    )
+    weight[:, scored] = torch.tensor(fit.coef_.T).double()
+    bias[scored] = torch.tensor(fit.intercept_).double()
     return Probe(weight, bias, 1 / best)

@@ -81,10 +81,10 @@ def bridged(network: SmallTransformer, name: str) -> TransformerBridge:
     )
     with torch.random.fork_rng(devices=[]):
         model = build_bridge_from_module(network, _ARCHITECTURE, tl_config=config, model_name=name)
-    for block, own in zip(model.blocks, shape.head_shapes(), strict=True):
-        if own != (heads, head_width):  # TransformerLens splits hooks and weights by one shared config
+    for block, head_shape in zip(model.blocks, shape.head_shapes(), strict=True):
+        if head_shape != (heads, head_width):  # TransformerLens splits hooks and weights by one shared config
             block.attn.config = copy.copy(model.cfg)
-            block.attn.config.n_heads, block.attn.config.d_head = own
+            block.attn.config.n_heads, block.attn.config.d_head = head_shape
             block.attn._setup_qkv_hook_reshaping()
     # TransformerLens's weight processing is made for language models: centring one output would zero it.
     vars(model)["process_weights"] = _keep_weights

@@ -11,7 +11,9 @@ def distance(found: Tensor, expected: Tensor) -> float:
     """How far apart two outputs are, relative to their spread. It is infinite if only one has a NaN."""
     if not torch.equal(found.isnan(), expected.isnan()):
         return torch.inf
-    found, expected = found.double().nan_to_num(), expected.double().nan_to_num()
+    found = found.double().nan_to_num()
+    expected = expected.double().nan_to_num()
     if expected.shape[-1] > 1:  # logits mean the same after a shift
-        found, expected = found - found.mean(), expected - expected.mean()
+        found = found - found.mean()
+        expected = expected - expected.mean()
     return float((found - expected).norm() / expected.norm().clamp(min=1))

@@ -65,21 +65,27 @@ def read_about(folder: Path) -> dict[str, Any]:
     about = read_json(folder / ABOUT)
     missing = {"config", "first_step", "parent"} - set(about)
     config = set(about.get("config", ()))
-    own = {"lora", "revision", "scheme", "tasks"} if "base" in config else {"model", "task"}
-    if missing := missing or (own | {"optimizer", "shots"}) - config:
+    needed = {"optimizer", "shots"}
+    needed |= {"lora", "revision", "scheme", "tasks"} if "base" in config else {"model", "task"}
+    if missing := missing or needed - config:
         raise ValueError(f"{folder / ABOUT} is damaged: it lacks {min(missing)!r}.")
     return about
 
 
 def weight_sample(weights: Iterable[Tensor]) -> Tensor:
     """Some entries of each, to tell one model from another."""
-    picks = [w.detach().take(torch.arange(16, device=w.device) * 1_000_003 % w.numel()) for w in weights]
-    return torch.cat([own.cpu().double() for own in picks])
+    samples = []
+    for weight in weights:
+        places = torch.arange(16, device=weight.device) * 1_000_003 % weight.numel()
+        samples.append(weight.detach().take(places).cpu().double())
+    return torch.cat(samples)
 
 
 def stored_weights(network: nn.Module) -> dict[str, Tensor]:
     """The weights that are trained, and a sample of any others."""
-    trained: dict[str, Tensor] = {name: w for name, w in network.named_parameters() if w.requires_grad}
+    trained: dict[str, Tensor] = {
+        name: weight for name, weight in network.named_parameters() if weight.requires_grad
+    }
     frozen = [weight for weight in network.parameters() if not weight.requires_grad]
     return trained | ({_FROZEN: weight_sample(frozen)} if frozen else {})
 
@@ -88,7 +94,8 @@ def restore(network: nn.Module, path: Path) -> dict[str, Tensor]:
     """Load a checkpoint's weights, all of them and no others. Returns its trainer's state."""
     if not path.is_file():
         raise FileNotFoundError(f"The checkpoint {path} is missing.")
-    tensors, expected = read_tensors(path), stored_weights(network)
+    tensors = read_tensors(path)
+    expected = stored_weights(network)
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(TRAINER)}
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights:
@@ -111,5 +118,8 @@ def load_weights(network: nn.Module, folder: Path, step: int | None) -> dict[str
     if step is not None and step not in kept_steps(folder):
         raise ValueError(f"{folder} did not keep step {step}. It kept: {kept_steps(folder) or 'none'}.")
     state = restore(network, folder / LATEST if step is None else kept_path(folder, step))
-    record = about["config"] | {"step": int(state["step"])} | {k: about[k] for k in ("first_step", "parent")}
-    return record | ({"tasks": list(record["tasks"])} if "tasks" in record else {})
+    history = {"step": int(state["step"]), "first_step": about["first_step"], "parent": about["parent"]}
+    record: dict[str, Any] = about["config"] | history
+    if "tasks" in record:
+        record["tasks"] = list(record["tasks"])
+    return record

@@ -39,7 +39,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needed, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
+        x, weight = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
         product = frozen_linear if weight.numel() >= _LARGE_WEIGHT else F.linear
         return (
             frozen_linear(grad, weight.T) if needed[0] else None,
@@ -61,7 +63,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: str | None = None) -> Tensor:
     """``F.linear`` with gradients for ``x`` only. ``gelu`` (``none`` or ``tanh``) adds that form of GELU."""
-    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    weight = weight.detach()
+    bias = None if bias is None else bias.detach()
     if _suits(x, weight) and not x.requires_grad:
         return _product(x, weight, bias, gelu)
     y = linear(x, weight, bias)

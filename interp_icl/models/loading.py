@@ -3,7 +3,7 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from transformer_lens import TransformerBridge
@@ -32,7 +32,8 @@ from interp_icl.models.tunable import Tunable
 from interp_icl.settings import from_dict
 
 _FAITHFUL = 1e-2
-_DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
+DtypeName = Literal["float32", "float64", "bfloat16", "float16"]
+_DTYPES = {name: getattr(torch, name) for name in get_args(DtypeName)}
 
 
 @torch.inference_mode(False)  # weights made in inference mode could never take a gradient
@@ -40,7 +41,7 @@ def load_model(
     source: Any,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
     step: int | None = None,
@@ -89,16 +90,19 @@ def load_model(
         if not name and tokenizer is None:
             raise ValueError("That model was not loaded from a hub or a folder, so pass its tokenizer= too.")
         tokenizer = stored_tokenizer(name, revision) if tokenizer is None else tokenizer
-        own = sharing_copy(source)
-        for cast in (maybe_cast_floating_params, maybe_cast_floating_buffers) if dtype else ():
-            cast(own, dtype)
+        network = sharing_copy(source)
+        if dtype:
+            maybe_cast_floating_params(network, dtype)
+            maybe_cast_floating_buffers(network, dtype)
     else:
         name = str(Path(source).expanduser()) if Path(source).expanduser().is_dir() else os.fspath(source)
         if adapter_base(name, revision) is None:
             decoder_config(name, revision)  # its message comes first
         tokenizer = stored_tokenizer(name, revision) if tokenizer is None else tokenizer
-        own = pretrained(name, revision, dtype or torch.float32, **placement)
-    model = _faithful_bridge((own if device is None else own.to(device)).eval(), name, tokenizer)
+        network = pretrained(name, revision, dtype or torch.float32, **placement)
+    if device is not None:
+        network = network.to(device)
+    model = _faithful_bridge(network.eval(), name, tokenizer)
     model.cfg.revision = revision
     return model
 
@@ -119,9 +123,11 @@ def _faithful_bridge(source: Any, name: str, tokenizer: Any) -> TransformerBridg
     expected = logits(source)
     network = text_decoder(without_peft(source)).eval()
     maybe_install_capturing_hooks(network)
-    tokenizer, tokenizer_name = copy.deepcopy(tokenizer), tokenizer.name_or_path
+    tokenizer_name = tokenizer.name_or_path
+    tokenizer = copy.deepcopy(tokenizer)
     tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = ""
-    kind, config = type(network).__name__, copy.deepcopy(network.config)
+    kind = type(network).__name__
+    config = copy.deepcopy(network.config)
     try:
         with torch.random.fork_rng(devices=[]), no_init_weights():  # it overwrites the layers that it makes
             model = build_bridge_from_module(
@@ -132,9 +138,8 @@ def _faithful_bridge(source: Any, name: str, tokenizer: Any) -> TransformerBridg
         raise ValueError(
             f"TransformerLens cannot bridge this {kind} ({type(error).__name__}: {error})."
         ) from error
-    if (gap := distance(found, expected)) > max(
-        TOLERANCE[expected.dtype], TOLERANCE[network.dtype], _FAITHFUL
-    ):
+    gap = distance(found, expected)
+    if gap > max(TOLERANCE[expected.dtype], TOLERANCE[network.dtype], _FAITHFUL):
         raise ValueError(
             f"TransformerLens does not reproduce this {kind}: its logits differ from Hugging "
             f"Face's by {gap:.1e} (relative). Every analysis would be of another model."
@@ -153,14 +158,16 @@ def _load_run(folder: Path, step: int | None, device: Any, dtype: Any) -> Transf
         network = SmallTransformer(from_dict(ModelConfig, config["model"], "[model]"), config["task"]["dim"])
         training = load_weights(network, folder, step)
         model = bridged(network.to(device, dtype), "")
-    model.cfg.model_name, model.cfg.training_run = folder.resolve().name, training
+    model.cfg.model_name = folder.resolve().name
+    model.cfg.training_run = training
     return model
 
 
 @torch.inference_mode(False)
 def untrained_like(model: Any, seed: int = 0) -> TransformerBridge:
     """The same architecture with freshly initialised weights, as a control."""
-    inner, weight = model.original_model, weight_like(model)
+    inner = model.original_model
+    weight = weight_like(model)
     if isinstance(inner, SmallTransformer):
         fresh = SmallTransformer(inner.shape, inner.reader.dim, seed)
         return bridged(fresh.to(weight), f"untrained {model.cfg.model_name}")

@@ -17,7 +17,8 @@ from interp_icl.prompts.vectors import Reader
 from interp_icl.settings import Float, NonNegativeInt, PositiveInt, settings_class
 
 Hook = Callable[[Tensor], Tensor]
-MAX_LAYERS, MAX_WEIGHTS = 1000, 2_000_000_000
+MAX_LAYERS = 1000
+MAX_WEIGHTS = 2_000_000_000
 
 
 @settings_class
@@ -99,12 +100,15 @@ class ModelConfig:
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.kind, self.layer_idx = config.attention, layer
+        self.kind = config.attention
+        self.layer_idx = layer
         self.n_heads, self.head_dim = config.head_shapes()[layer]
         inner = self.n_heads * self.head_dim
         self.q, self.k, self.v = (nn.Linear(config.width, inner) for _ in range(3))
         self.o = nn.Linear(inner, config.width)
-        self.summed, self.variant, self.strength = config.summed, config.variant, config.strength
+        self.summed = config.summed
+        self.variant = config.variant
+        self.strength = config.strength
         if self.variant == "augmented":
             self.augment = nn.ModuleList(MLP(self.head_dim, 1) for _ in "kv")
 
@@ -121,7 +125,8 @@ class Attention(nn.Module):
             part(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v)
         )
         if self.variant == "augmented":
-            k, v = k + self.augment[0](k), v + self.augment[1](v)
+            k = k + self.augment[0](k)
+            v = v + self.augment[1](v)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
         output = self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2))
@@ -139,24 +144,29 @@ class Attention(nn.Module):
             mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
         pattern = self.pattern(q, k, mask, hooks and hooks[0])
         if self.needs_whole_prompt:
-            own = torch.eye(q.shape[2], dtype=torch.bool, device=q.device)
+            itself = torch.eye(q.shape[2], dtype=torch.bool, device=q.device)
             if self.variant == "negative":
-                others = mask & ~own
-                lowest = (q @ k.mT).masked_fill(~others, torch.inf).topk(min(3, len(own)), largest=False)
+                others = mask & ~itself
+                lowest = (q @ k.mT).masked_fill(~others, torch.inf).topk(min(3, len(itself)), largest=False)
                 chosen = torch.zeros_like(pattern).scatter_(3, lowest.indices, 1) * others
                 v = v - self.strength * chosen @ v / chosen.sum(3, keepdim=True).clamp(min=1)
             else:
-                pattern = pattern - self.strength * own.to(q) * (1 if self.variant == "diagonal" else pattern)
+                amount = 1 if self.variant == "diagonal" else pattern
+                pattern = pattern - self.strength * itself.to(q) * amount
         return (hooks[1](pattern) if hooks else pattern) @ v
 
     def pattern(self, q: Tensor, k: Tensor, mask: Tensor, on_scores: Hook | None = None) -> Tensor:
-        scores, scale = q @ k.mT, self.head_dim**-0.5
+        scores = q @ k.mT
+        scale = self.head_dim**-0.5
         if self.kind == "softmax":
             scores = (on_scores or _same)((scores * scale).masked_fill(~mask, -torch.inf))
             blind = scores.isneginf().all(-1, keepdim=True)  # with no keys, zero, as in the fused kernel
             return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
         weights = mask.to(q.dtype) / (1 if self.summed else mask.sum(-1, keepdim=True).clamp(min=1))
-        scores, weights = (on_scores(scores * scale), weights) if on_scores else (scores, weights * scale)
+        if on_scores:
+            scores = on_scores(scores * scale)
+        else:  # the weights are fewer
+            weights = weights * scale
         return (scores.relu() if self.kind == "relu" else scores) * weights
 
 
@@ -171,7 +181,8 @@ def _norm(config: ModelConfig) -> nn.Module:
 class MLP(nn.Module):
     def __init__(self, width: int, multiple: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, multiple * width), nn.Linear(multiple * width, width)
+        self.up = nn.Linear(width, multiple * width)
+        self.down = nn.Linear(multiple * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down(F.gelu(self.up(x)))
@@ -181,10 +192,13 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.ln1, self.attn = _norm(config), Attention(config, layer)
+        self.ln1 = _norm(config)
+        self.attn = Attention(config, layer)
         self.mlp: nn.Module | None = None
         if config.mlp:
-            self.mid, self.ln2, self.mlp = nn.Identity(), _norm(config), MLP(config.width, config.mlp)
+            self.mid = nn.Identity()
+            self.ln2 = _norm(config)
+            self.mlp = MLP(config.width, config.mlp)
 
     def forward(self, x: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
         x = x + self.attn(self.ln1(x), mask, cache)[0]
@@ -200,13 +214,15 @@ class SmallTransformer(nn.Module):
     def __init__(self, config: ModelConfig, dim: int, seed: int = 0) -> None:
         super().__init__()
         config.check_weights(dim)
-        self.shape, self.reader = config, config.reader(dim)
+        self.shape = config
+        self.reader = config.reader(dim)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.read_in = nn.Linear(dim + config.outputs + 1, config.width)
             self.places = nn.Embedding(config.positions, config.width) if config.positions else None
             self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-            self.ln_out, self.read_out = _norm(config), nn.Linear(config.width, config.outputs)
+            self.ln_out = _norm(config)
+            self.read_out = nn.Linear(config.width, config.outputs)
             for name, module in self.named_modules():
                 if isinstance(module, nn.Linear):
                     writes = name.endswith((".o", ".down", "read_out"))
@@ -244,7 +260,7 @@ class SmallTransformer(nn.Module):
         mask = first_mask = visibility(attention_mask)
         complete = attention_mask is not None and position_ids is not None
         if not complete and past_key_values is None:
-            first_mask, mask, position_ids = self._own_scheme(inputs_embeds, attention_mask, position_ids)
+            first_mask, mask, position_ids = self._default_scheme(inputs_embeds, attention_mask, position_ids)
         x = self.read_in(inputs_embeds)
         if self.places is not None:
             default = torch.arange(x.shape[1], device=x.device)
@@ -254,7 +270,7 @@ class SmallTransformer(nn.Module):
         output: Tensor = self.read_out(self.ln_out(x if logits_to_keep is None else x[:, logits_to_keep]))
         return output
 
-    def _own_scheme(
+    def _default_scheme(
         self, inputs: Tensor, given: Tensor | None, positions: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The first layer's mask, the other layers' mask and the positions, where the caller gave none."""

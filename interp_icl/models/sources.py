@@ -16,8 +16,8 @@ def sharing_copy(source: nn.Module) -> Any:
     }
     for module in source.modules():  # offloaded weights are only ever read
         hook = getattr(module, "_hf_hook", None)
-        for own in getattr(hook, "hooks", [hook]):
-            for store in (getattr(own, "weights_map", None), getattr(own, "tied_params_map", None)):
+        for part in getattr(hook, "hooks", [hook]):
+            for store in (getattr(part, "weights_map", None), getattr(part, "tied_params_map", None)):
                 if store is not None:
                     shared[id(store)] = store
     twin = copy.deepcopy(source, shared)
@@ -42,7 +42,7 @@ def without_peft(model: Any) -> Any:
         if not isinstance(layer, BaseTunerLayer):
             continue
         base = layer.get_base_layer()
-        if all(own.dtype in (torch.float32, torch.float64) and not own.is_meta for own in base.parameters()):
+        if all(map(_merges_exactly, base.parameters())):
             for key, weight in list(base.named_parameters(recurse=False)):
                 setattr(base, key, nn.Parameter(weight.data.clone(), weight.requires_grad))
             if layer.disable_adapters and layer.merged:
@@ -54,6 +54,10 @@ def without_peft(model: Any) -> Any:
                     raise ValueError(f"The adapter on {name} is not supported: {error}") from error
             model.set_submodule(name, base)
     return model
+
+
+def _merges_exactly(weight: torch.Tensor) -> bool:
+    return weight.dtype in (torch.float32, torch.float64) and not weight.is_meta
 
 
 def text_decoder(model: Any) -> Any:

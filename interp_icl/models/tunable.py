@@ -22,7 +22,7 @@ class Tunable:
         config = model.config
         self.cfg = SimpleNamespace(n_ctx=getattr(config, "max_position_embeddings", 2048))
         lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-        self.blocks = next(own for own in lists if len(own) == config.num_hidden_layers)
+        self.blocks = next(layers for layers in lists if len(layers) == config.num_hidden_layers)
 
     def merged(self) -> Any:
         """The Hugging Face model, with any adapters folded into its weights."""

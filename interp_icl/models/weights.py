@@ -36,7 +36,8 @@ def affine_map(bridge: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
     layer = bridge.original_component
     if type(layer) in (nn.Linear, Conv1D):
         with _present(layer):
-            weight, bias = layer.weight.data, None if layer.bias is None else layer.bias.data
+            weight = layer.weight.data
+            bias = None if layer.bias is None else layer.bias.data
         return weight.T if type(layer) is Conv1D else weight, bias
     basis = F.pad(torch.eye(layer.in_features, dtype=like.dtype, device=like.device), (0, 0, 0, 1))
     with torch.no_grad():

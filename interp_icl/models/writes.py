@@ -20,7 +20,8 @@ def linearised(norm: Any, total: Tensor) -> tuple[Tensor, Tensor]:
         zeros = torch.zeros(2 * total.shape[1:], dtype=total.dtype, device=total.device, requires_grad=True)
         at_zero = module(zeros).to(total.device)
         matrix = torch.autograd.grad(at_zero.diagonal().sum(), zeros)[0].T.to(wide)
-    normed, linear = (module(total).to(total.device) - at_zero[0]).to(wide), total.to(wide) @ matrix
+    normed = (module(total).to(total.device) - at_zero[0]).to(wide)
+    linear = total.to(wide) @ matrix
     return matrix, ((normed * linear).sum(1) / linear.square().sum(1).clamp(min=1e-30))[:, None]
 
 
@@ -50,7 +51,6 @@ def top_tokens(model: Any, state: Tensor, k: int) -> list[str]:
     """The most probable tokens if ``state`` [width] were the final residual stream."""
     if model.tokenizer is None:
         raise ValueError("This model has no vocabulary to decode to.")
-    logits = model.unembed.original_component(model.ln_final(state.to(weight_like(model))[None, None]))[
-        0, 0, : len(model.tokenizer)
-    ]
+    normed = model.ln_final(state.to(weight_like(model))[None, None])
+    logits = model.unembed.original_component(normed)[0, 0, : len(model.tokenizer)]
     return [model.tokenizer.decode([token]) for token in logits.topk(min(k, len(logits))).indices.tolist()]

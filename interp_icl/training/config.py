@@ -6,7 +6,7 @@ import json
 import tomllib
 from dataclasses import asdict, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field
 
@@ -27,6 +27,16 @@ from interp_icl.tasks.regression import RegressionTask
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_STATES = 2_000_000_000
+PresetName = Literal[
+    "concepts",
+    "linear-20d",
+    "linear-20d-long",
+    "linear-5d",
+    "one-layer",
+    "relu-network",
+    "sparse",
+    "sparse-16d",
+]
 BatchSize = Annotated[Int, Field(ge=1, le=MAX_PROMPTS)]
 Fraction = Annotated[Float, Field(ge=0, le=1)]
 
@@ -138,20 +148,19 @@ class TrainConfig(Schedule):
         check_limit("hidden numbers in a batch", states, _MAX_STATES, "Use a smaller batch_size or model.")
 
     @classmethod
-    def preset(cls, name: str, **changes: Any) -> TrainConfig:
+    def preset(cls, name: PresetName, **changes: Any) -> TrainConfig:
         """A config that ships with the package, with any ``changes``."""
-        one_of("preset", name, sorted(path.stem for path in _PRESETS.glob("*.toml")))
-        return cls.of(tomllib.loads((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"))).changed(
-            **changes
-        )
+        one_of("preset", name, get_args(PresetName))
+        text = (_PRESETS / f"{name}.toml").read_text(encoding="utf-8")
+        return cls.of(tomllib.loads(text)).changed(**changes)
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> TrainConfig:
         """A config from a dict. With a ``preset`` key, the rest are changes to that preset."""
+        if "preset" not in data:
+            return from_dict(cls, data, "the config")
         changes = {key: value for key, value in data.items() if key != "preset"}
-        return (
-            cls.preset(data["preset"], **changes) if "preset" in data else from_dict(cls, data, "the config")
-        )
+        return cls.preset(data["preset"], **changes)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON data."""
@@ -162,8 +171,8 @@ class TrainConfig(Schedule):
         """The active dimensions and the number of examples for the update after ``step`` steps."""
         plan = self.curriculum
         done = min(1.0, step / plan.steps) if plan.steps else 1.0
-        dim, shots = (
-            start + int(done * (end - start)) if start else end
-            for start, end in ((plan.dim, self.task.dim), (plan.shots, self.shots))
-        )
-        return dim, shots
+
+        def reached(start: int, end: int) -> int:
+            return start + int(done * (end - start)) if start else end
+
+        return reached(plan.dim, self.task.dim), reached(plan.shots, self.shots)

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import asdict, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,7 +64,8 @@ class FineTuneConfig(Schedule):
     shots: PositiveInt = 8
 
     def __post_init__(self) -> None:
-        named_scheme(self.scheme), Format(self.template).for_inputs(["x"])
+        named_scheme(self.scheme)
+        Format(self.template).for_inputs(["x"])
         if not self.base or not self.tasks:
             raise ValueError("Fine-tuning needs base, the pretrained model, and a list of tasks.")
         if (folder := Path(self.base).expanduser()).is_dir():  # so that the run opens from anywhere
@@ -80,16 +82,19 @@ class LanguageObjective:
     """A batch depends on the config and the step alone. Validation asks pairs that are never trained on."""
 
     def __init__(self, config: FineTuneConfig, device: torch.device) -> None:
-        self.config, self.model = config, Tunable(config.base, config.revision, config.lora, config.seed)
+        self.config = config
+        self.model = Tunable(config.base, config.revision, config.lora, config.seed)
         self.network = self.model.original_model.to(device)
-        rng, self.pairs, held = random.Random(config.seed), [], []
+        rng = random.Random(config.seed)
+        self.pairs = []
+        held = []
         for pairs in config.tasks.values():
             groups = pair_groups(pairs, config.seed)
             cut = max(1, len(groups) // _VALIDATION_SHARE)
             held.append([pair for group in groups[:cut] for pair in group])
             self.pairs.append([pair for group in groups[cut:] for pair in group])
-        sources = [(held[i % len(held)], self.pairs[i % len(held)]) for i in range(_VALIDATION_PROMPTS)]
-        items = [draw_items(*own, 1, config.shots, rng)[0] for own in sources]
+        in_turn = islice(cycle(zip(held, self.pairs, strict=True)), _VALIDATION_PROMPTS)
+        items = [draw_items(asked, shown, 1, config.shots, rng)[0] for asked, shown in in_turn]
         size = config.batch_size
         self.validation = [self._prompts(items[start : start + size]) for start in range(0, len(items), size)]
         require_masks(self.model, self.validation[0])
@@ -105,8 +110,9 @@ class LanguageObjective:
     def losses(self, prompts: Prompts) -> Tensor:
         """The answer's negative log-probability, over its number of tokens [prompt]."""
         logits = scored_logits(self.model, prompts).float()
-        each = F.cross_entropy(logits, prompts.targets[prompts.scored].to(logits.device), reduction="none")
-        return torch.stack([own.mean() for own in each.split(prompts.scored.sum(1).tolist())])
+        targets = prompts.targets[prompts.scored].to(logits.device)
+        token_losses = F.cross_entropy(logits, targets, reduction="none")
+        return torch.stack([answer.mean() for answer in token_losses.split(prompts.scored.sum(1).tolist())])
 
     def constrain(self) -> None:
         """Nothing is pruned."""

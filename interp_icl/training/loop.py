@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 import os
 import statistics
 import threading
@@ -58,7 +60,8 @@ def train(
         start_from: Another run, whose weights, optimiser state and step this new one starts with.
             ``config.steps`` counts that run's steps too.
     """
-    settings, target = read_config(config), usable_device(device)
+    settings = read_config(config)
+    place = usable_device(device)
     if out is None and resume:
         raise ValueError("resume=True needs out=, the folder of the run.")
     cluster.require_same(lambda: repr((settings.to_dict(), out, resume, start_from)))
@@ -66,11 +69,10 @@ def train(
         raise ValueError(
             f"A batch_size of {settings.batch_size} is too small for {cluster.size()} processes."
         )
-    free = (path for n in range(1, 10**9) if not (path := Path("runs", f"run-{n}")).exists())
-    run = Run(cluster.from_first(lambda: next(free)) if out is None else out)
+    run = Run(cluster.from_first(_free_folder) if out is None else out)
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as held:
         prepare_memory()
-        trainer = _Trainer(settings, run, target)
+        trainer = _Trainer(settings, run, place)
 
         def start() -> None:
             if start_from is not None and not (resume and (run.path / checkpoints.LATEST).exists()):
@@ -87,37 +89,52 @@ def train(
     return run
 
 
+def _free_folder() -> Path:
+    folders = (Path("runs", f"run-{number}") for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
 class _Trainer:
     def __init__(self, config: TrainConfig | FineTuneConfig, run: Run, device: torch.device) -> None:
-        self.config, self.run, self.device = config, run, device
-        small = isinstance(config, TrainConfig)
-        self.objective: Any = (Objective if small else LanguageObjective)(config, device)  # type: ignore[arg-type]
+        self.config = config
+        self.run = run
+        self.device = device
+        self.objective: Any
+        if isinstance(config, TrainConfig):
+            self.objective = Objective(config, device)
+        else:
+            self.objective = LanguageObjective(config, device)
         self.network = self.objective.network
         self.optimizers = Optimizers(self.network, config.optimizer)
         on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.mixed = config.precision == "bfloat16" or (config.precision == "auto" and on_gpu)
         self.forwards = {} if self.mixed else faster_forwards(list(self.network.modules()), training=True)
-        self.step, self.first_step, self.seconds, self.threads = 0, 0, 0.0, torch.get_num_threads()
+        self.step = 0
+        self.first_step = 0
+        self.seconds = 0.0
+        self.threads = torch.get_num_threads()
         self.parent: str | None = None
-        self.processes, self.writes = cluster.size(), cluster.rank() == 0
+        self.processes = cluster.size()
+        self.writes = cluster.rank() == 0
         self.first_error = self._error()
         self.ceiling = _BLOW_UP * max(1.0, self.first_error[0])
 
     def inherit(self, parent: Run) -> None:
         """Take over another run's state."""
-        saved, own = parent.about()["config"], self.config.to_dict()
+        saved = parent.about()["config"]
         fixed = {key: saved[key] for key in ("model", "base", "lora") if key in saved}
-        fixed |= {
-            key: {own: saved[key][own]}
-            for key, own in (("task", "dim"), ("optimizer", "name"))
-            if key in saved
-        }
-        require_same(fixed, own, f"A continuation of {parent.path} keeps its model and optimiser")
+        for section, key in (("task", "dim"), ("optimizer", "name")):
+            if section in saved:
+                fixed[section] = {key: saved[section][key]}
+        why = f"A continuation of {parent.path} keeps its model and optimiser"
+        require_same(fixed, self.config.to_dict(), why)
         self._restore(parent.path)
         self.objective.constrain()
         if self.step >= self.config.steps:
             raise ValueError(f"{parent.path} is at step {self.step}, so steps must be more than that.")
-        self.first_step, self.parent, self.threads = self.step, parent.path.name, torch.get_num_threads()
+        self.first_step = self.step
+        self.parent = parent.path.name
+        self.threads = torch.get_num_threads()
 
     def open(self) -> None:
         """Start the folder, or pick up what it holds."""
@@ -150,7 +167,8 @@ class _Trainer:
         state = checkpoints.restore(self.network, folder / checkpoints.LATEST)
         if missing := {"seconds", "threads"} - set(state):
             raise ValueError(f"The checkpoint in {folder} lacks the trainer's state {min(missing)!r}.")
-        self.step, self.seconds = int(state["step"]), float(state["seconds"])
+        self.step = int(state["step"])
+        self.seconds = float(state["seconds"])
         if state.get("processes", 1) == self.processes:  # otherwise sums are in another order anyway
             self.threads = int(state["threads"])
         if self.step:
@@ -164,9 +182,8 @@ class _Trainer:
                 "threads": torch.tensor(self.threads),
                 "processes": torch.tensor(self.processes),
             }
-        tensors = checkpoints.stored_weights(self.network) | {
-            checkpoints.TRAINER + name: value for name, value in state.items()
-        }
+        tensors = checkpoints.stored_weights(self.network)
+        tensors |= {checkpoints.TRAINER + name: value for name, value in state.items()}
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def _update(self, loss_of: torch.nn.Module, stop: threading.Event) -> tuple[float, bool]:
@@ -176,10 +193,10 @@ class _Trainer:
         """
         start = time.perf_counter()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), replaced(self.forwards):
-            own = loss_of(self.objective.batch(self.step))
+            local_loss = loss_of(self.objective.batch(self.step))
         with cluster.communicating():
-            own.backward()
-        loss, stops = cluster.total([own.item() / self.processes, stop.is_set()])
+            local_loss.backward()
+        loss, stops = cluster.total([local_loss.item() / self.processes, stop.is_set()])
         self.objective.constrain()  # the gradients, which would count in clipping and in Muon
         if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
             return float("nan"), bool(stops)
@@ -198,24 +215,29 @@ class _Trainer:
             raise
 
     def _note_good(self) -> None:
-        self.good_step, self.good = self.step, self._snapshot() if self.writes else {}
+        self.good_step = self.step
+        self.good = self._snapshot() if self.writes else {}
 
     def _save_good(self) -> None:
         if self.writes:
             checkpoints.write_tensors(self.run.path / checkpoints.LATEST, self.good)
 
     def _loop(self, loss_of: torch.nn.Module, stop: threading.Event, bar: Any) -> None:
-        config, saved_at, losses = self.config, time.monotonic(), []
+        config = self.config
+        saved_at = time.monotonic()
+        losses = []
         if not cluster.from_first(self.run.rows):
             self._record(None)
         while self.step < config.steps:
             loss, stopping = self._update(loss_of, stop)
             losses.append(loss)
             bar.update()
-            broken, urgent = loss != loss, stopping or self._keeps() or self.step == config.steps
+            broken = math.isnan(loss)
+            urgent = stopping or self._is_checkpoint_due() or self.step == config.steps
             if not (urgent or broken or self.step % config.log_every == 0):
                 continue
-            loss, losses = statistics.median(losses), []
+            loss = statistics.median(losses)
+            losses.clear()
             if broken or not loss < self.ceiling or (error := self._record(loss)) is None:
                 raise DivergenceError(
                     f"Training diverged by step {self.step}. {self.run.path} holds the last good "
@@ -233,13 +255,13 @@ class _Trainer:
     @torch.no_grad()
     def _error(self) -> tuple[float, float, float]:
         """The loss on the validation prompts, and its interval."""
-        found = cluster.spread(self.objective.validation, lambda own: self.objective.losses(own).cpu())
+        found = cluster.spread(self.objective.validation, lambda batch: self.objective.losses(batch).cpu())
         with replaced(self.forwards):
-            losses = torch.cat([own for _, own in found])
+            losses = torch.cat([batch_losses for _, batch_losses in found])
         low, high = interval(losses)
         return float(losses.mean()), float(low), float(high)
 
-    def _keeps(self) -> bool:
+    def _is_checkpoint_due(self) -> bool:
         return bool(self.config.checkpoint_every) and self.step % self.config.checkpoint_every == 0
 
     def _record(self, loss: float | None) -> float | None:
@@ -251,7 +273,7 @@ class _Trainer:
             return None
         if not self.writes:
             return error
-        if self._keeps():
+        if self._is_checkpoint_due():
             checkpoints.write_tensors(
                 checkpoints.kept_path(self.run.path, self.step), self._snapshot(whole=False)
             )

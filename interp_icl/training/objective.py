@@ -20,7 +20,8 @@ class Objective:
 
     def __init__(self, config: TrainConfig, device: torch.device) -> None:
         self.network = SmallTransformer(config.model, config.task.dim, config.seed).to(device)
-        self.config, self.reader = config, self.network.reader
+        self.config = config
+        self.reader = self.network.reader
         self.constrain()
         examples = config.task.sample(VALIDATION_PROMPTS, config.shots + 1, config.seed, stream="validation")
         origin = VectorOrigin(self.reader, typed_labels(examples, self.reader.classes), config.shots)
@@ -43,7 +44,8 @@ class Objective:
 
     def losses(self, prompts: RegressionPrompts) -> Tensor:
         """Squared error over the task's error scale, or cross-entropy, at the scored positions [prompt]."""
-        device, columns = self.network.read_in.weight.device, prompts.scored[0].nonzero()[:, 0]
+        device = self.network.read_in.weight.device
+        columns = prompts.scored[0].nonzero()[:, 0]
         first = prompts[0]  # all have the same layout
         with first_layer_masked(self.network.layers[0], first):
             outputs = self.network(

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from interp_icl.training.config import OptimizerConfig
 
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
+
 
 def orthogonalised(matrices: Tensor, steps: int = 5) -> Tensor:
     """Push the singular values of [matrix, rows, columns] towards 1, by Jordan's Newton-Schulz iteration."""
@@ -37,7 +39,8 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            weights, grads = group["params"], [weight.grad for weight in group["params"]]
+            weights = group["params"]
+            grads = [weight.grad for weight in group["params"]]
             for weight in weights:
                 if not self.state[weight]:
                     self.state[weight]["momentum"] = torch.zeros_like(weight)
@@ -59,12 +62,19 @@ class Optimizers:
     """The optimisers of one network, with a state that is a flat dict of tensors."""
 
     def __init__(self, network: nn.Module, config: OptimizerConfig) -> None:
-        self.names: dict[Any, str] = {w: name for name, w in network.named_parameters() if w.requires_grad}
-        self.weights, self.clip = list(self.names), config.clip
-        matrices = [w for w, name in self.names.items() if w.ndim == 2 and re.search(r"\.\d+\.", name)]
-        groups: list[dict[str, Any]] = [
-            {"params": [w for w in self.weights if w not in set(matrices)], "weight_decay": 0.0}
-        ]
+        self.names: dict[Any, str] = {
+            weight: name for name, weight in network.named_parameters() if weight.requires_grad
+        }
+        self.weights = list(self.names)
+        self.clip = config.clip
+        matrices = []
+        others = []
+        for weight, name in self.names.items():
+            if weight.ndim == 2 and _IN_A_BLOCK.search(name):
+                matrices.append(weight)
+            else:
+                others.append(weight)
+        groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         self.parts: list[torch.optim.Optimizer] = []
         if config.name == "muon":
             self.parts.append(Muon(matrices, config.lr, config.momentum, config.weight_decay))
@@ -92,13 +102,15 @@ class Optimizers:
         return {
             f"{self.names[weight]}/{key}": value
             for part in self.parts
-            for weight, own in part.state.items()
-            for key, value in own.items()
+            for weight, buffers in part.state.items()
+            for key, value in buffers.items()
         }
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Restore ``state()``. It is empty before the first step."""
-        for part in self.parts if state else ():
+        if not state:
+            return
+        for part in self.parts:
             keys = ["momentum"] if isinstance(part, Muon) else ["step", "exp_avg", "exp_avg_sq"]
             for weight in (weight for group in part.param_groups for weight in group["params"]):
                 for key in keys:

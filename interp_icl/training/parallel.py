@@ -15,12 +15,13 @@ class _Loss(nn.Module):
 
     def __init__(self, objective: Any) -> None:
         super().__init__()
-        self.network, self.losses = objective.network, objective.losses
+        self.network = objective.network
+        self.losses = objective.losses
 
     def forward(self, batch: Prompts) -> Tensor:
         count = cluster.size()
-        own = batch if count == 1 else batch[cluster.rank() :: count]
-        loss: Tensor = self.losses(own).mean() * (len(own) * count / len(batch))
+        part = batch if count == 1 else batch[cluster.rank() :: count]
+        loss: Tensor = self.losses(part).mean() * (len(part) * count / len(batch))
         return loss
 
 

@@ -33,16 +33,15 @@ def read_config(source: Any) -> Any:
     if isinstance(source, dict):
         if "base" not in source:
             return TrainConfig.of(source)
-        rest = {key: source[key] for key in ("optimizer",) if key in source}  # changes to its own defaults
-        return from_dict(
-            FineTuneConfig, {k: source[k] for k in source if k not in rest}, "the config"
-        ).changed(**rest)
+        settings = dict(source)
+        optimizer = settings.pop("optimizer", {})  # changes to fine-tuning's defaults, not to the usual ones
+        return from_dict(FineTuneConfig, settings, "the config").changed(optimizer=optimizer)
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
             f"The config must be a table of settings, a TOML file or a preset's name, not {source!r}."
         )
     if isinstance(source, str) and not Path(source).suffix:
-        return TrainConfig.preset(source)
+        return TrainConfig.of({"preset": source})
     try:
         return read_config(tomllib.loads(Path(source).expanduser().read_text(encoding="utf-8-sig")))
     except ValueError as error:
@@ -82,16 +81,17 @@ class Run:
     def rows(self) -> list[dict[str, Any]]:
         """The log's complete lines. A kill may have cut the last one short."""
         path = self.path / LOG
-        return (
-            [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
-            if path.exists()
-            else []
-        )
+        if not path.exists():
+            return []
+        *lines, _ = path.read_text(encoding="utf-8").split("\n")
+        return [json.loads(line) for line in lines]
 
     def curve(self) -> TrainingCurve:
         """The validation error against the step, as a result."""
-        log, config = self.log(), self.about()["config"]
-        config |= {"tasks": list(config["tasks"])} if "tasks" in config else {}
+        log = self.log()
+        config = self.about()["config"]
+        if "tasks" in config:
+            config["tasks"] = list(config["tasks"])
         columns: dict[str, Any] = {name: torch.tensor(log[name].to_numpy()) for name in TrainingCurve.columns}
         return TrainingCurve(**columns, settings={"model": {"name": self.path.name, "training": config}})
 

@@ -1,12 +1,17 @@
 import dataclasses
 import pickle
+from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import interp_icl as icl
+from interp_icl.learners.catalog import LEARNERS, LearnerName
 from interp_icl.models.small import ModelConfig
-from interp_icl.training.config import OptimizerConfig
+from interp_icl.tasks.builtin import BUILTIN_TASKS, BuiltinName
+from interp_icl.tasks.functions import FAMILIES, FunctionName
+from interp_icl.training.config import OptimizerConfig, PresetName
 
 
 @pytest.mark.parametrize("build", [icl.read_config, lambda data: icl.TrainConfig(**data)])
@@ -57,3 +62,11 @@ def test_every_number_refuses_true():
             if type(setting.default) in (int, float):
                 with pytest.raises(ValueError, match=f"^{setting.name} cannot be True"):
                     cls(**{setting.name: True})
+
+
+def test_the_choices_in_signatures_are_those_that_exist():
+    presets = Path(icl.__file__).parent.glob("training/presets/*.toml")
+    assert set(get_args(PresetName)) == {path.stem for path in presets}
+    assert get_args(LearnerName) == tuple(LEARNERS)
+    assert get_args(FunctionName) == tuple(FAMILIES)
+    assert get_args(BuiltinName) == BUILTIN_TASKS
