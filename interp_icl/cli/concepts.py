@@ -21,6 +21,7 @@ def concept(
     other: Annotated[
         str | None, Option(metavar="FILE_OR_NAME", help="The task whose vector is a control.")
     ] = None,
+    metric: common.Metric = None,
 ) -> "icl.Report":
     """Extract a vector that makes the model do the task with no examples, and test it."""
     ranking_names = rank_with or []
@@ -36,6 +37,7 @@ def concept(
         rank_with=further[: len(ranking_names)],
         shots=layout.pop("shots", 10),
         layout=layout,
+        metric=metric,
         **inputs.given("n", "seed", "memory_gb"),
     )
     return icl.Report(f"{model.cfg.model_name} on {vector.name}", {"vector": vector}, "vector")

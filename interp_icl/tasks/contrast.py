@@ -135,8 +135,10 @@ def _refuse_merging(model: Any, contexts: list[str], answers: list[str]) -> None
         tokens = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         for start, stop in tokens["offset_mapping"]:
             if start < len(context) < stop:
+                advice = "Remove that row, or end its text elsewhere."
+                if answer.isdigit():
+                    advice += " If a spreadsheet dropped a leading zero, as in 8 for 08, put it back."
                 raise ValueError(
                     f"The text {context!r} and {answer!r} merge into this model's token "
-                    f"{whole[start:stop]!r}, so the answer cannot be scored apart. "
-                    "Remove that row, or end its text elsewhere."
+                    f"{whole[start:stop]!r}, so the answer cannot be scored apart. {advice}"
                 )

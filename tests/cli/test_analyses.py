@@ -55,3 +55,12 @@ def test_on_a_run(command, name, text):
     assert command("train --preset linear-5d --steps 2 --out run")[0] == 0
     code, printed, _ = command(f"{name} --model run --n 64")
     assert code == 0 and text in printed
+
+
+@pytest.mark.parametrize("line", ["concept --heads 2 --layer 1", "invariance --scheme causal --orders 2"])
+def test_the_metric_is_passed_on(command, model_folder, line):
+    code, _, error = command(
+        f"{line} --model {model_folder} --task antonym --n 4 --shots 2 --metric prob --out o"
+    )
+    assert code == 0, error
+    assert icl.load_result("o").settings["metric"] == "prob"
