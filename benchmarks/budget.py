@@ -19,6 +19,9 @@ from interp_icl.models.memory import release_memory
 HEADS = [(0, 0), (0, 5), (1, 1), (1, 7), (2, 2), (3, 3)]
 LAST = {"positions": "last"}
 ANALYSES: dict[str, dict[str, Any]] = {
+    "sweep": {"variants": {unit: icl.Edit("mlp_post", 1, neurons=[unit]) for unit in range(6)}},
+    "activations": {"site": "mlp_post"},
+    "gradients": {"site": "mlp_post"},
     "evaluate": {},
     "evaluate_controls": {},
     "generate": {},

@@ -114,6 +114,12 @@ def shots(n: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (n, 5), (n, 50)
 
 
+def _neurons(c: Case) -> dict[tuple[int, int], icl.Edit]:
+    """Ten in each layer, at the last token."""
+    chosen = [(layer, unit) for layer in range(c.layers) for unit in range(10)]
+    return {(i, unit): icl.Edit("mlp_post", i, neurons=[unit], positions="last") for i, unit in chosen}
+
+
 def _controls(c: Case) -> float:
     return c.passes(2) + c.bare()
 
@@ -270,6 +276,9 @@ LINEAR: dict[str, Any] = {"model": "linear"}
 CONCEPTS: dict[str, Any] = {"model": "concepts"}
 
 JOBS = [
+    Job("sweep", shots(2), lambda c: c.passes(1 + 10 * c.layers), {"variants": _neurons}, note="neurons"),
+    Job("activations", shots(4), lambda c: c.passes(1, "mlp.hook_post"), LAST | {"site": "mlp_post"}),
+    Job("gradients", prompts(1), lambda c: plain.backward(c.model, c.prompts), LAST | {"site": "z"}),
     Job("evaluate", prompts(2), Case.passes),
     Job("evaluate_controls", shots(4), _controls),
     Job("generate", prompts(2), lambda c: plain.generate(c.model, c.prompts, 8)),

@@ -325,7 +325,38 @@ def masks(model, oracle, layer, tolerance):
     return spelt.settings["path"]
 
 
-CHECKS = {"Ablation": ablation, "Head writes": writes, "Attribution": attribution, "Masks": masks}
+def patched_site(model, site, layer, decided, tolerance):
+    """Another prompt's values at ``site`` must make the site ``decided`` that prompt's too."""
+    prompts = prompts_for(model)
+    other = prompts[[1, 2, 0]]
+    expected = icl.activations(model, other, decided, layers=[layer], positions="last").values
+    with icl.editing(model, icl.Edit(site, layer, positions="last", value=icl.From(other))):
+        found = icl.activations(model, prompts, decided, layers=[layer], positions="last")
+    tiny.close(found.values, expected, tolerance * float(expected.abs().max()))
+    return found.settings["path"]
+
+
+def middle(model, oracle, layer, tolerance):
+    return patched_site(model, "resid_mid", layer, "resid_post", tolerance)
+
+
+def neurons(model, oracle, layer, tolerance):
+    """Every usual activation function is zero at zero, so a neuron is silenced before it as after it."""
+    edits = {site: icl.Edit(site, layer, neurons=[1, 6]) for site in ("mlp_pre", "mlp_post")}
+    before, after = icl.sweep(model, prompts_for(model), edits).values
+    assert after.abs().max() > 0
+    tiny.close(before, after, tolerance)
+    return patched_site(model, "mlp_post", layer, "mlp_out", tolerance)
+
+
+CHECKS = {
+    "Ablation": ablation,
+    "Head writes": writes,
+    "Attribution": attribution,
+    "Masks": masks,
+    "`resid_mid`": middle,
+    "Neurons": neurons,
+}
 
 
 def outcome(check, model, source, tolerance=1e-3):

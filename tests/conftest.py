@@ -27,6 +27,12 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def runs_folder(tmp_path_factory):
+    """For ``everything``, so that its calls are made once."""
+    return tmp_path_factory.mktemp("runs")
+
+
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     """Runs a command line. It also checks that the command had reserved every part that it delivers."""

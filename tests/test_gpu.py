@@ -9,8 +9,8 @@ import interp_icl as icl
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_analyses_agree_with_the_cpu():
-    found, expected = everything.analyses("cuda"), everything.analyses()
+def test_analyses_agree_with_the_cpu(tmp_path, runs_folder):
+    found, expected = everything.analyses(tmp_path, "cuda"), everything.analyses(runs_folder)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, equal_nan=True)
 
 

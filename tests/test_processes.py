@@ -41,10 +41,10 @@ def launched(tmp_path_factory, model_folder):
     return folder, *zip(*(torch.load(folder / f"{rank}.pt") for rank in (0, 1)), strict=True)
 
 
-def test_analyses_equal_those_of_one_process(launched):
+def test_analyses_equal_those_of_one_process(launched, runs_folder):
     first, second = launched[1]
     torch.testing.assert_close(first, second, atol=0, rtol=0, equal_nan=True)
-    torch.testing.assert_close(first, everything.analyses(), atol=2e-4, rtol=1e-4, equal_nan=True)
+    torch.testing.assert_close(first, everything.analyses(runs_folder), atol=2e-4, rtol=1e-4, equal_nan=True)
 
 
 def test_training_agrees_with_one_process(launched, tmp_path, model_folder):
@@ -70,9 +70,9 @@ def test_different_work_is_refused_and_errors_reach_all(launched):
     for notes in launched[3]:
         assert all(
             "icl.alone()" in notes[f"other {what}"]
-            for what in ("prompts", "edits", "config", "hooks", "metric")
+            for what in ("prompts", "edits", "config", "hooks", "metric", "function")
         )
-        assert "returns one number" in notes["in one"]
+        assert "returns one number" in notes["in one"] and "returns one number" in notes["in one piece"]
     assert not (launched[0] / "never").exists()
 
 
