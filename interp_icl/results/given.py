@@ -28,7 +28,7 @@ def array(
     queries: Any,
 ) -> xr.DataArray:
     """The arguments are those of ``Values``."""
-    facts = stored_facts(facts or {})
+    facts = facts_from_json(facts or {})
     if isinstance(values, xr.DataArray):
         if labels is not None:
             raise ValueError("A DataArray has its own labels, so leave labels out.")
@@ -52,8 +52,12 @@ def array(
     return found.assign_coords(is_rate=False)  # they were rates before some arithmetic of the caller's
 
 
-def stored_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """From JSON data, in which each is [axes, nested lists]."""
+def facts_as_json(array: xr.DataArray) -> dict[str, Any]:
+    """Each fact as [axes, nested lists]."""
+    return {fact: [list(axes), data.tolist()] for fact, (axes, data) in arrays.facts_of(array).items()}
+
+
+def facts_from_json(facts: Mapping[str, Any]) -> dict[str, Any]:
     return {fact: (tuple(axes), np.array(data)) for fact, (axes, data) in facts.items()}
 
 

@@ -25,6 +25,7 @@ from interp_icl.views.canvas import Canvas
 from interp_icl.views.tables import label_text
 
 _MOST_SHOWN = 30
+_FEW_CURVES = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,8 +58,9 @@ class PerPrompt(Result):
         return ()
 
     def _derived(self, array: xr.DataArray, heading: str) -> Values:
+        heatmap = self._heatmap() if set(self._heatmap()) <= set(array.dims) else ()
         return Values(
-            array, heading=heading, remarks=self._remarks(), heatmap=self._heatmap(), settings=self.settings
+            array, heading=heading, remarks=self._remarks(), heatmap=heatmap, settings=self.settings
         )
 
     def to_values(self) -> Values:
@@ -80,10 +82,11 @@ class PerPrompt(Result):
         first, second = parts.values()
         gaps, remarks = combining.subtract(first._array, second._array)
         titles = dict.fromkeys([first.title(), second.title()])
+        about_parts = _remarks_of(parts, in_all="both: ")  # what a sign means there, it does not mean here
         return Values(
             gaps,
             heading=f"Paired difference: {' minus '.join(titles)}",
-            remarks=["Each value is the first minus the second on one query.", *remarks, *_remarks_of(parts)],
+            remarks=["Each value is the first minus the second on one query.", *remarks, *about_parts],
             heatmap=first.heatmap or second.heatmap,
             settings=_settings_of(parts),
         )
@@ -144,25 +147,23 @@ class Values(PerPrompt):
             values, labels, facts, name=name, is_rate=is_rate, prompts=prompts, queries=queries
         )
         labels = arrays.labels_of(array)
-        if len(heatmap) not in (0, 2) or isinstance(heatmap, str):
-            raise ValueError(f"heatmap names two axes, the rows and the columns, not {heatmap!r}.")
+        if heatmap and (len(heatmap) != 2 or len(set(heatmap) & set(labels)) != 2):
+            raise ValueError(f"heatmap names two of the axes {list(labels)}, not {heatmap!r}.")
         vars(self).update(
             axes={"values": array.dims, "queries": (PROMPT,)},
             values=torch.from_numpy(array.values),
             labels=labels,
             heading=heading or str(array.name or "Values"),
             remarks=[remarks] if isinstance(remarks, str) else list(remarks),
-            heatmap=list(heatmap) if set(heatmap) <= set(labels) else [],
-            facts={
-                fact: [list(axes), data.tolist()] for fact, (axes, data) in arrays.facts_of(array).items()
-            },
+            heatmap=list(heatmap),
+            facts=given.facts_as_json(array),
             queries=given.shared_queries(array),
             settings=({} if prompts is None else {"prompts": prompts.describe()}) | (settings or {}),
         )
 
     @cached_property
     def _array(self) -> xr.DataArray:
-        return arrays.labelled(self.values, self.labels, **given.stored_facts(self.facts))
+        return arrays.labelled(self.values, self.labels, **given.facts_from_json(self.facts))
 
     @cached_property
     def _summary(self) -> xr.Dataset:
@@ -185,7 +186,8 @@ class Values(PerPrompt):
         return self
 
     def _remarks(self) -> list[str]:
-        return list(dict.fromkeys([*self.remarks, *self.caveats()]))
+        unsaid = [note for note in self.caveats() if not any(note in remark for remark in self.remarks)]
+        return [*self.remarks, *unsaid]
 
     def _heatmap(self) -> Sequence[str]:
         return self.heatmap
@@ -211,7 +213,7 @@ class Values(PerPrompt):
     @property
     def _is_a_few_curves(self) -> bool:
         """Whether these are a metric's several numbers, such as a loss at each position, in a few rows."""
-        return "number" in self.labels and self.mean.numel() <= 8 * len(self.labels["number"])
+        return "number" in self.labels and self.mean.numel() <= _FEW_CURVES * len(self.labels["number"])
 
     def _interval_note(self) -> str:
         has_value = ~self.values.isnan().reshape(-1, self.values.shape[-1])
@@ -272,14 +274,14 @@ def join(results: Mapping[Any, PerPrompt], axis: str) -> Values:
     )
 
 
-def _remarks_of(parts: Mapping[Label, Values]) -> list[str]:
+def _remarks_of(parts: Mapping[Label, Values], in_all: str = "") -> list[str]:
     """Each part's remarks once. One that not all parts have starts with the names of those that do."""
     owners: dict[str, list[str]] = {}
     for name, part in parts.items():
         for remark in part._remarks():
             owners.setdefault(remark, []).append(label_text(name))
     return [
-        remark if len(names) == len(parts) else f"{', '.join(names)}: {remark}"
+        in_all + remark if len(names) == len(parts) else f"{', '.join(names)}: {remark}"
         for remark, names in owners.items()
     ]
 
