@@ -175,7 +175,8 @@ class Controls(Comparison):
         """By the first measure that the control has. The commonest answer has only an accuracy."""
         has_values = ~self.values[:, self.conditions.index(control)].isnan().all(1)
         measure = self.measures[int(has_values.int().argmax())]
-        given, other = f"{measure}, {self.conditions[0]}", f"{measure}, {control}"
+        given = f"{measure}, {self.conditions[0]}"
+        other = f"{measure}, {control}"
         if measure == self.measures[0]:
             return self._beats(given, other)
         _, low, _ = self.difference(given, other)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ Size = tuple[float, float]
 _BARE_GAP = 0.2
 _LABELLED_GAP = 0.7
 _TITLE_HEIGHT = 0.3
+
+_BAR_LABEL_LENGTH = 26  # characters that fit beside the lowest heatmap
 
 
 class Picture(Figure):
@@ -105,7 +108,7 @@ class Canvas:
         """One bar for all panels."""
         beside = self._given[-1] if self._given else self._panels
         figure = self._given[-1].figure if self._given else self.picture
-        figure.colorbar(image, ax=beside, label=literal(label))
+        figure.colorbar(image, ax=beside, label=literal(textwrap.fill(label, _BAR_LABEL_LENGTH)))
 
     def caption(self, text: str) -> None:
         """Small print. On the caller's axes it goes below, which leaves the title to them."""
