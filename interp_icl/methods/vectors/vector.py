@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import pandas as pd
 import torch
@@ -48,7 +48,8 @@ class Injection(NamedTuple):
     def edit(self) -> Edit:
         if self.operation == "soft tokens":
             return SoftTokens(self.vector).edit()
-        return Edit("resid_post", self.layer, None, "last", self.operation, self.vector)
+        operation = cast(Literal["add", "set"], self.operation)
+        return Edit("resid_post", self.layer, None, "last", operation, self.vector)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
