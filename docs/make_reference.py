@@ -15,10 +15,11 @@ SECTIONS = {
     "Models": ("models",),
     "Tasks and prompts": ("tasks", "prompts"),
     "Analyses": ("methods", "theory", "overviews"),
-    "Edits, metrics and processes": ("engine", "cluster"),
+    "Your own questions, edits, metrics and processes": ("engine", "cluster"),
     "Training and learners": ("training", "learners"),
     "Results": ("results", "stored"),
 }
+ENGINE_OPTIONS = {"memory_gb", "batch_size", "fast", "progress"}
 INTERNAL = (
     "_",
     "sees",
@@ -30,13 +31,15 @@ INTERNAL = (
     "describe",
     "rows",
     "corrupted",
+    "numbered",
+    "last_tokens",
 )
 API = """# API reference
 
 Every name is in `interp_icl`, and `help(name)` has its details. `**options` of an analysis are
-[those of the engine](engine.md#options-of-every-analysis) and, for ablations, the keywords of
-`ablate_heads`. Every result has `to_frame()`, `plot()`, `notes()`, `to_csv(path)`, `save(path)`,
-`settings` and [`queries`](statistics.md#intervals)."""
+[those of the engine](engine.md#options-of-every-analysis). Every result has `to_frame()`, `plot(ax=None)`,
+`notes()`, `to_csv(path)`, `save(path)`, `settings` and [`queries`](statistics.md#intervals). Those with a
+value for each prompt can also be [selected from, subtracted and joined](results.md)."""
 CLI = """# Command reference
 
 `python -m interp_icl` is the same as `interp-icl`. Progress goes to stderr. Bad input ends in one message
@@ -56,8 +59,12 @@ def summary(thing: Any) -> str:
 
 
 def call(name: str, function: Any) -> str:
-    own = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    return f"`{name}{inspect.Signature([p.replace(annotation=p.empty) for p in own])}`"
+    parameters = dict(inspect.signature(function).parameters)
+    parameters.pop("self", None)
+    if set(parameters) >= ENGINE_OPTIONS:
+        parameters = {key: parameter for key, parameter in parameters.items() if key not in ENGINE_OPTIONS}
+        parameters["options"] = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)
+    return f"`{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])}`"
 
 
 def entries(name: str, thing: Any) -> Iterator[str]:
@@ -69,10 +76,20 @@ def entries(name: str, thing: Any) -> Iterator[str]:
     settings = dataclasses.is_dataclass(thing) and (
         name.endswith("Config") or name in ("Edit", "Metric", "RegressionTask")
     )
-    fields = [f"`{field.name}`" for field in dataclasses.fields(thing)] if settings else []
+    names = [field.name for field in dataclasses.fields(thing)] if settings else []
+    fields = [f"`{field}`" for field in names if not field.startswith("_")]
     listed = ", ".join(tensors or fields)
     yield row(f"`{name}`", summary(thing) + f" It has {listed}." * bool(listed))
-    if name in ("TextTask", "RegressionTask", "ConceptVector", "Report", "Run", "Prompts"):
+    if name in (
+        "TextTask",
+        "Contrast",
+        "Sweep",
+        "RegressionTask",
+        "ConceptVector",
+        "Report",
+        "Run",
+        "Prompts",
+    ):
         for member in vars(thing):
             own = getattr(thing, member)
             if not member.startswith(INTERNAL) and inspect.isroutine(own) and callable(own) and own.__doc__:

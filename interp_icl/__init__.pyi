@@ -83,6 +83,7 @@ from .results.sweeps import Sweep as Sweep
 from .results.values import Values as Values
 from .results.values import join as join
 from .stored import load_result as load_result
+from .tasks.contrast import Contrast as Contrast
 from .tasks.regression import RegressionTask as RegressionTask
 from .tasks.text import TextTask as TextTask
 from .theory.bayes.averaging import bayes_kl as bayes_kl

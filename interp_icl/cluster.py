@@ -99,13 +99,13 @@ def from_each(work: Callable[[], Found]) -> list[Found]:
     connection, failure = group(), None
     try:
         with alone():
-            own: tuple[Any, Any] = None, work()
+            outcome: tuple[Any, Any] = None, work()
     except Exception as error:
         failure = error
-        own = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError), str(error)
+        outcome = next((kind for kind in _PASSED_ON if isinstance(error, kind)), RuntimeError), str(error)
     try:
         with communicating():
-            dist.all_gather_object(outcomes, own, connection)
+            dist.all_gather_object(outcomes, outcome, connection)
     finally:
         if failure is not None:
             raise failure
@@ -138,7 +138,7 @@ def require_same(key: Callable[[], str]) -> None:
 
 def spread(jobs: Iterable[Job], work: Callable[[Job], Found]) -> Iterator[tuple[Job, Found]]:
     """Do the jobs in rounds, one in each process. Every process gets every result, in order."""
-    waiting, own = iter(jobs), rank()
+    waiting, place = iter(jobs), rank()
     while current := list(islice(waiting, size())):
-        found: Any = from_each(lambda: work(current[own]) if own < len(current) else None)
+        found: Any = from_each(lambda: work(current[place]) if place < len(current) else None)
         yield from zip(current, found, strict=False)

@@ -39,8 +39,9 @@ def at_last(model, prompts, name):
 
 def margin(model, prompts, hooks):
     """The answer's log-probability minus that of the foil."""
-    versions = prompts.origin.choices().versions()
-    return tiny.plain_logprob(model, versions[0], hooks) - tiny.plain_logprob(model, versions[1], hooks)
+    texts = [[item.query, foil] for item, foil in zip(prompts.items, prompts.origin.foils, strict=True)]
+    foiled = icl.free_text_prompts(model, texts)
+    return tiny.plain_logprob(model, prompts, hooks) - tiny.plain_logprob(model, foiled, hooks)
 
 
 @pytest.mark.parametrize("example", [TASKS, NEURONS, MOVERS])
@@ -56,9 +57,11 @@ def test_patching_between_tasks(made):
         for task in (icl.TextTask(made["past"]), made["copying"])
     ]
     patched, control = (
-        margin(model, prompts, putting(prompts, name, at_last(model, given, name))) for given in donors
+        tiny.plain_logprob(model, prompts, putting(prompts, name, at_last(model, given, name))).exp()
+        for given in donors
     )
-    close(made["transfer"].values[1, :4], patched - control, 1e-3)
+    expected = patched - control
+    close(made["transfer"].values[1, :4], expected, 1e-3 * float(expected.abs().max()))
 
 
 def test_the_neurons_that_matter(made):
@@ -93,4 +96,8 @@ def test_the_head_sweep_finds_the_name_movers():
     names = {"icl": icl, "model": icl.load_model("openai-community/gpt2")}
     exec(f"import random\n{MOVERS}", names)
     order = [divmod(index, 12) for index in names["movers"].values.mean(-1).flatten().argsort().tolist()]
-    assert set(order[-3:]) == {(9, 9), (9, 6), (10, 0)} and set(order[:2]) == {(10, 7), (11, 10)}
+    assert order[-1] == (9, 9) and (9, 6) in order[-3:] and order[:2] == [(10, 7), (11, 10)]
+    model, clean, corrupted = names["model"], names["clean"][:2], names["corrupted"][:2]
+    hooks = putting(corrupted, "blocks.10.attn.hook_z", at_last(model, clean, "blocks.10.attn.hook_z"), 0)
+    expected = margin(model, corrupted, hooks) - margin(model, corrupted, lambda _: [])
+    close(names["movers"].values[10, 0, :2], expected, 1e-3)

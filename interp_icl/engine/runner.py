@@ -174,8 +174,6 @@ class Engine:
             require_masks(self.model, prompts)
             yield
 
-    borrowed, dispatch = _borrowed, run
-
     def note_plain(self, reason: str) -> None:
         """Record that some of the work took no shortcut."""
         self._paths[f"plain, because {reason}"] = None

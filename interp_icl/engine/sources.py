@@ -162,8 +162,3 @@ class Recording(Source):
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         return Lookup(self.tables, self.slots[ids, : needed.shape[1]])
-
-
-def activations(engine: Any, prompts: Prompts, places: Sequence[Place], wanted: Tensor) -> list[Tensor]:
-    """Use ``engine.record``."""
-    return engine.record(prompts, places, wanted)

@@ -95,8 +95,8 @@ def stop_tokens(model: Any) -> list[int]:
     """The tokens with which the model ends a text or a turn."""
     stops: list[int] = []
     for owner in (model.tokenizer, getattr(model.original_model, "generation_config", None)):
-        own = getattr(owner, "eos_token_id", None)
-        stops += [] if own is None else [own] if isinstance(own, int) else own
+        ends = getattr(owner, "eos_token_id", None)
+        stops += [ends] if isinstance(ends, int) else ends or []
     return stops
 
 
@@ -140,6 +140,6 @@ def fingerprint(model: Any) -> torch.Tensor:
 
 def has_weights(model: Any, sample: torch.Tensor, dtype: str) -> bool:
     """Whether a fingerprint that was taken in ``dtype`` is this model's, at the coarser precision."""
-    own = fingerprint(model)
+    present = fingerprint(model)
     step = max(torch.finfo(kind).eps for kind in (getattr(torch, dtype), weight_like(model).dtype))
-    return own.shape == sample.shape and torch.allclose(own, sample, rtol=step, atol=1e-7)
+    return present.shape == sample.shape and torch.allclose(present, sample, rtol=step, atol=1e-7)

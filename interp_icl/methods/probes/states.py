@@ -8,7 +8,6 @@ from torch import Tensor
 
 from interp_icl.engine.readouts import widen
 from interp_icl.engine.runner import Engine
-from interp_icl.engine.sources import activations
 from interp_icl.methods.probes.sights import Sight
 from interp_icl.results.heads import Head, head_name
 
@@ -28,7 +27,7 @@ def states_at(engine: Engine, sights: Sequence[Sight], heads: Sequence[Head] | N
         outputs = [("z", layer, head) for layer, head in heads]
     sources = [("resid_pre", 0, 0), *outputs]
     tokens = torch.stack([sight.token for sight in sights]).any(0)
-    tables = activations(engine, prompts, [(site, layer) for site, layer, _ in sources], tokens)
+    tables = engine.record(prompts, [(site, layer) for site, layer, _ in sources], tokens)
     rows = [widen(table[:, unit].cpu()) for table, (_, _, unit) in zip(tables, sources, strict=True)]
     width = max(row.shape[1] for row in rows)
     states = torch.stack([F.pad(row, (0, width - row.shape[1])) for row in rows])
