@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/interp-icl demo --overwrite
 
 test: install
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
