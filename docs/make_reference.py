@@ -32,6 +32,7 @@ INTERNAL = (
     "rows",
     "corrupted",
     "numbered",
+    "attending_as",
     "last_tokens",
 )
 API = """# API reference

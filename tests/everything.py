@@ -198,7 +198,7 @@ def main(folder, base):
     rank, model = int(os.environ["RANK"]), tiny.model("llama")
     prompts, own = tiny.prompts(model, n=6), tiny.prompts(model, seed=rank)
     with mock.patch.object(Editor, "finish", autospec=True, side_effect=Editor.finish) as finish:
-        effects = icl.ablate_heads(model, prompts)
+        effects = icl.ablate_heads(model, prompts, method="zero")
     effects.save(folder / "effects")
     effects.save(folder / f"effects-{rank}")
     with icl.alone():

@@ -50,7 +50,7 @@ POSITIONAL = {
 OTHER_DEFAULTS = {
     "method": {"prune_heads", "concept_vector"},
     "positions": {"ablate_mlps", "attention_shares", "patch_heads", "patch_layers"}
-    | {"hidden_states", "probe_layers", "probe_examples"},
+    | {"apply_probes", "hidden_states", "probe_layers", "probe_examples"},
 }
 SHARED = """metric reference method positions scheme seed draws smallest_effect tuning learners memory_gb
     batch_size fast progress device"""

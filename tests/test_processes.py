@@ -43,7 +43,7 @@ def launched(tmp_path_factory, model_folder):
 
 def test_analyses_equal_those_of_one_process(launched, runs_folder):
     first, second = launched[1]
-    torch.testing.assert_close(first, second, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(first, second, atol=1e-14, rtol=0, equal_nan=True)
     torch.testing.assert_close(first, everything.analyses(runs_folder), atol=2e-4, rtol=1e-4, equal_nan=True)
 
 

@@ -70,12 +70,13 @@ def _means(
 ) -> RoleMeans:
     """They are taken in every layer, since an analysis often comes back for more."""
     selected = None if prompts is None else Batch(prompts, torch.arange(len(prompts))).union(edits)
-    needed = RoleMeans.kinds_needed(reference, prompts, selected)
+    arranged = reference if prompts is None else reference.attending_as(prompts)
+    needed = RoleMeans.kinds_needed(arranged, prompts, selected)
     sites = sorted({edit.site for edit in edits})
     places = [(site, layer) for site in sites for layer in layers_with(model, site)]
-    earlier = known.setdefault((model, reference, *reader.edits), [])
+    earlier = known.setdefault((model, reference, arranged.schemes, *reader.edits), [])
     for means in earlier:
         if means.covers(places, needed):
             return means
-    earlier.append(RoleMeans(reader, reference.numbered(), places, needed))
+    earlier.append(RoleMeans(reader, arranged.numbered(), places, needed))
     return earlier[-1]

@@ -159,5 +159,5 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     """With one new tensor, where the original makes three."""
     if x.dtype != torch.float32:
         return norm(x)
-    square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / x.shape[-1]
-    return (x * square.add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight)
+    square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+    return (x * square.add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight.detach())

@@ -15,6 +15,7 @@ from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.placement import Editor
 from interp_icl.engine.readouts import NEXT_TOKEN, largest
 from interp_icl.engine.runner import Engine
+from interp_icl.engine.sources import Donors
 from interp_icl.models.anatomy import rope_switch
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.schemes import SCHEMES
@@ -34,7 +35,13 @@ def generated(engine: Engine, prompts: Prompts, count: int) -> Tensor:
         editor.finish()
         return Found(tokens[None])
 
-    can_cache = named and rope_switch(engine.model) is None
+    new_tokens = whole.select("answer")
+    # A donor is fed the same new tokens, and those are not known ahead.
+    follows_donor = any(
+        isinstance(edit.value, Donors) and (whole.select(edit.positions) & new_tokens).any()
+        for edit in engine.standing
+    )
+    can_cache = named and not follows_donor and rope_switch(engine.model) is None
     if can_cache and engine.obstacle(whole, engine.standing, None) is None:
         return engine.run(whole, map(Piece, engine.planner.decoding(whole)), decode, "generation")[0]
     engine.check(whole, [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
@@ -18,7 +18,7 @@ from interp_icl.checks import one_of, whole_number
 from interp_icl.engine.sites import SITES, Place, heads_at, hook_point, is_live, neuron_count
 from interp_icl.engine.values import From, Mean, Value, as_value, value_name
 from interp_icl.models.anatomy import require_bridge, uses_softmax
-from interp_icl.prompts.core import Positions, Prompts, positions_name
+from interp_icl.prompts.core import Positions, Prompts, digest, positions_name
 from interp_icl.prompts.selection import name_or_mask
 
 Operation = Literal["set", "add", "scale"]
@@ -71,8 +71,9 @@ class Edit:
             raise ValueError("keys= applies only to edits of scores or pattern.")
         if self.neurons is not None and site.unit != "neuron":
             raise ValueError("neurons= applies only to edits of mlp_pre or mlp_post.")
-        if self.heads is not None and site.unit == "neuron":
-            raise ValueError(f"{self.site} has no heads. Choose its units with neurons=.")
+        if self.heads is not None and not site.has_heads:
+            advice = "Choose its units with neurons=." if site.unit else "One head's output is at the site z."
+            raise ValueError(f"{self.site} has no heads. {advice}")
 
     @property
     def place(self) -> Place:
@@ -146,6 +147,25 @@ Variant = Sequence[Edit]
 """Edits that are made together, in order."""
 
 
+def sharing_masks(variants: Sequence[Variant]) -> Sequence[Variant]:
+    """The variants with one object for all equal masks, since edits that share theirs are run together."""
+    masks: dict[Any, Tensor] = {}
+
+    @functools.cache
+    def shared(selection: Any) -> Any:
+        is_mask = isinstance(selection, Tensor)
+        return masks.setdefault((selection.shape, digest(selection)), selection) if is_mask else selection
+
+    return _with_selections(variants, shared)
+
+
+def _with_selections(variants: Sequence[Variant], changed: Callable[[Any], Any]) -> Sequence[Variant]:
+    def changed_edit(edit: Edit) -> Edit:
+        return replace(edit, positions=changed(edit.positions), keys=changed(edit.keys))
+
+    return [[changed_edit(edit) if edit.has_mask else edit for edit in variant] for variant in variants]
+
+
 def resized(mask: Tensor, version: Prompts) -> Tensor:
     """A mask over some prompts, cut or padded for a version of them that has other answers."""
     return F.pad(mask, (0, version.roles.shape[1] - mask.shape[1]))
@@ -160,10 +180,7 @@ def fitted(variants: Sequence[Variant], prompts: Prompts, version: Prompts) -> S
     def fitting(selection: Any) -> Any:
         return resized(selection, version) if isinstance(selection, Tensor) else selection
 
-    def fitted_edit(edit: Edit) -> Edit:
-        return replace(edit, positions=fitting(edit.positions), keys=fitting(edit.keys))
-
-    return [[fitted_edit(edit) for edit in variant] for variant in variants]
+    return _with_selections(variants, fitting)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from torch import Tensor
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.sites import SITES
 
-_TOLERANCE = {True: 1e-2, False: 1e-1}  # by whether the model computes in float32 or better
+_TOLERANCE = 1e-2  # of the change that it makes
 
 
 class EditFunctions:
@@ -21,6 +21,7 @@ class EditFunctions:
     def result(self, edit: Edit, old: Tensor) -> Tensor:
         """What an edit's function gives for activations [variant, token, head, width], in that shape."""
         given = old.flatten(0, 1) if SITES[edit.site].has_heads else old.flatten(0, 2)
+        given = given.to(torch.promote_types(given.dtype, torch.float32))
         result = _called(edit, given)
         if id(edit.value) not in self._tested:
             _require_tokenwise(edit, given.detach(), result.detach())
@@ -44,10 +45,7 @@ def _require_tokenwise(edit: Edit, given: Tensor, result: Tensor) -> None:
     """The last token must give the same alone as it does among the others, and beside a changed copy."""
     token, expected = given[-1:], result[-1:].double()
     change = (expected - token).norm()
-    allowed = (
-        _TOLERANCE[given.element_size() >= 4] * change
-        + 8 * torch.finfo(given.dtype).eps * token.double().norm()
-    )
+    allowed = _TOLERANCE * change + 8 * torch.finfo(given.dtype).eps * token.double().norm()
     for trial in (token, torch.cat([-token, token])):
         if (_called(edit, trial)[-1:] - expected).norm() > allowed:
             raise ValueError(

@@ -15,11 +15,11 @@ from interp_icl.engine.finite import require_finite
 from interp_icl.engine.jobs.dispatch import Found, Piece
 from interp_icl.engine.metrics import Metric
 from interp_icl.engine.placement import Editor
-from interp_icl.engine.plain import forward
+from interp_icl.engine.plain import forward, within
 from interp_icl.engine.readouts import Readout, Scored, widen
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import SITES, Place, heads_at
-from interp_icl.models.anatomy import weight_like
+from interp_icl.models.anatomy import weight_like, windows
 from interp_icl.prompts.core import Prompts
 
 
@@ -166,6 +166,12 @@ def token_gradients(
             for place, gradient in slopes.gradients.items():
                 by_token = gradient.transpose(1, 2) if SITES[place[0]].has_keys else gradient
                 rows = by_token.reshape(*selected.shape, heads_at(engine.model, place), -1)[selected]
+                if SITES[place[0]].has_keys:
+                    near = within(
+                        windows(engine.model)[place[1]], batch.prompts.positions, batch.prompts.positions
+                    )
+                    seen = (batch.prompts.visible(layer=place[1]) & near)[selected]
+                    rows = rows.where(seen[:, None].to(rows.device), 0)
                 kept[place] = factors * rows
             return Found(slopes.values[None], kept)
 

@@ -11,7 +11,7 @@ from transformer_lens import TransformerBridge
 from interp_icl.checks import check_result_size, one_of, whole_number
 from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.edits import Edit, Variant
+from interp_icl.engine.edits import Edit, Variant, sharing_masks
 from interp_icl.engine.gradients import token_gradients
 from interp_icl.engine.metrics import MetricLike, resolved
 from interp_icl.engine.readouts import widen
@@ -26,7 +26,7 @@ from interp_icl.engine.sites import (
     layers_with,
     width_at,
 )
-from interp_icl.prompts.core import Positions, Prompts, Role, positions_name
+from interp_icl.prompts.core import Positions, Prompts, Role, Scheme, positions_name
 from interp_icl.prompts.selection import ROLE_NAMES
 from interp_icl.results.activations import Activations
 from interp_icl.results.sweeps import Sweep
@@ -39,6 +39,7 @@ def sweep(
     variants: Mapping[Any, Edit | Sequence[Edit]],
     *,
     metric: MetricLike = None,
+    scheme: Scheme | None = None,
     smallest_effect: float | None = None,
     **options: Unpack[RunOptions],
 ) -> Sweep:
@@ -51,9 +52,10 @@ def sweep(
         smallest_effect: The size that an effect must clearly pass to be significant; by default the metric's.
     """
     engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
     named = _checked_variants(variants)
     record = resolved(metric, prompts, model, several=True, smallest_effect=smallest_effect)
-    edited = [variant for variant in named.values() if variant]
+    edited = sharing_masks([variant for variant in named.values() if variant])
     rows = engine.sweep(prompts, edited, record)
     effects = rows.new_zeros(len(named), *rows.shape[1:]) + 0 * rows[0]
     effects[[bool(variant) for variant in named.values()]] = rows[1:] - rows[0]
@@ -97,6 +99,7 @@ def activations(
     *,
     layers: Iterable[int] | None = None,
     positions: Positions = "all",
+    scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Activations:
     """Read a site [layer, token, ...] at the tokens of ``prompts.select(positions)``, row by row.
@@ -108,6 +111,7 @@ def activations(
         layers: By default all that have the site.
     """
     engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
     stack = _Stack(engine, prompts, site, layers, positions)
     if site == "scores" and not all(is_live(model, place) for place in stack.places):
         raise ValueError(f"TransformerLens does not give the attention scores of {model.cfg.architecture}.")
@@ -116,6 +120,7 @@ def activations(
 
 
 @analysis
+@torch.inference_mode(False)
 def gradients(
     model: TransformerBridge,
     prompts: Prompts,
@@ -124,6 +129,7 @@ def gradients(
     layers: Iterable[int] | None = None,
     positions: Positions = "all",
     metric: MetricLike = None,
+    scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Activations:
     """The gradient of each prompt's metric with respect to its ``activations``, in the same shape.
@@ -131,6 +137,7 @@ def gradients(
     The default metric is that of ``sweep``. The model's weights get no gradient.
     """
     engine = Engine(model, **options)
+    prompts = prompts.under(scheme)
     stack = _Stack(engine, prompts, site, layers, positions)
     engine.check(
         prompts, [Edit(*place) for place in stack.places]

@@ -9,8 +9,9 @@ from torch import Tensor
 from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.sites import Place
 from interp_icl.engine.values import Lookup, Source
-from interp_icl.prompts.alignment import kind_count, kinds, matching_kinds, matching_tokens
-from interp_icl.prompts.core import Prompts
+from interp_icl.prompts.alignment import kind_count, kinds, matching_kinds, matching_tokens, widest_first
+from interp_icl.prompts.core import Prompts, Role
+from interp_icl.prompts.tokens import continued_as
 
 
 class Reader(NamedTuple):
@@ -25,7 +26,8 @@ class RoleMeans(Source):
 
     def __init__(self, reader: Reader, reference: Prompts, places: Sequence[Place], needed: Tensor) -> None:
         """``needed`` says which kinds of token will be asked for [kind]."""
-        self.spans, self.needed = reference.origin.span_names, needed
+        self.spans, self.needed = widest_first(reference), needed
+        self._has_schemes = bool(reference.schemes)
         by_role, by_span = kinds(reference), kinds(reference, self.spans)
         wanted = (needed[by_role] | needed[by_span] | reference.select("last")) & reference.real
         present = torch.cat([by_role[wanted], by_span[wanted]]).unique()
@@ -54,13 +56,12 @@ class RoleMeans(Source):
     @staticmethod
     def kinds_needed(reference: Prompts, prompts: Prompts | None, selected: Tensor | None) -> Tensor:
         """The kinds that stand in for some tokens of the prompts, or for any token of any prompts [kind]."""
-        spans = reference.origin.span_names
+        spans = widest_first(reference)
         every = torch.arange(kind_count(spans))
         if prompts is None:
             return every >= 0
-        return torch.isin(
-            every, torch.cat([kinds(prompts)[selected], kinds(prompts, spans)[selected]]).unique()
-        )
+        used = torch.cat([kinds(prompts)[selected], kinds(prompts, spans)[selected]]).unique()
+        return torch.isin(every, used) | (every == Role.ANSWER)  # for a foil that is longer
 
     def covers(self, places: Collection[Place], needed: Tensor) -> bool:
         return set(places) <= set(self.tables) and not (needed & ~self.needed).any()
@@ -69,6 +70,11 @@ class RoleMeans(Source):
         return self._identity
 
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
+        if batch.schemes and not self._has_schemes:
+            raise ValueError(
+                f"These prompts run under the {batch.scheme} scheme, and those of an open edit's Mean do not. "
+                "Give it other.under(scheme)."
+            )
         return Lookup(self.tables, matching_kinds(batch, self.available, needed, self.spans))
 
 
@@ -109,7 +115,9 @@ class Donors(Source):
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         if not needed.any():
             return Lookup({}, needed.long())
-        donors = self.reference[self.pairing.rows(batch, ids)]
+        donors = self.reference[self.pairing.rows(batch, ids)].attending_as(batch)
+        if (needed & batch.select("answer")).any():  # or a foil would get the states of the right answer
+            donors = continued_as(donors, batch)
         match = matching_tokens(batch, donors, needed)
         wanted = torch.zeros_like(donors.scored)
         wanted[needed.nonzero()[:, 0], match[needed]] = True

@@ -89,6 +89,12 @@ def control_prompts(
 
 
 def require_carried(selections: Iterable[Positions], prompts: Prompts, other: Prompts) -> None:
+    for name in (selection for selection in selections if not isinstance(selection, Tensor)):
+        lacks_span = name in set(prompts.origin.span_names) - set(other.origin.span_names)
+        if lacks_span or (prompts.select(name).any() and not other.select(name).any()):
+            raise ValueError(
+                f"The reference has no {name} tokens, and the prompts do. Choose other positions."
+            )
     if not carries_over(selections, prompts, other):
         raise ValueError(
             "A position mask does not fit the other prompts of this analysis, whose tokens do not line up "

@@ -19,6 +19,11 @@ def kind_count(spans: Sequence[str]) -> int:
     return _FIRST_SPAN + len(spans)
 
 
+def widest_first(prompts: Prompts) -> list[str]:
+    """The prompts' spans, in the order in which a token inside several of them goes to the narrowest."""
+    return sorted(prompts.origin.span_names, key=lambda name: (-int(prompts.select(name).sum()), name))
+
+
 def kinds(prompts: Prompts, spans: Sequence[str] = ()) -> Tensor:
     """The kind of each token [prompt, pos]. Each of ``spans`` that the prompts have is a kind."""
     kind = prompts.roles.long()
@@ -58,22 +63,31 @@ def matching_tokens(prompts: Prompts, donors: Prompts, needed: Tensor) -> Tensor
     (from its start, in an answer). A shorter run repeats its outermost token. A donor with fewer
     demonstrations repeats them.
     """
-    spans = [name for name in donors.origin.span_names if name in prompts.origin.span_names]
+    spans = [name for name in widest_first(donors) if name in prompts.origin.span_names]
     given_kind, donor_kind = kinds(prompts, spans), kinds(donors, spans)
     available = torch.zeros(len(donors), kind_count(spans), dtype=torch.bool).scatter_(1, donor_kind, True)
     kind = matching_kinds(prompts, available, needed, spans)
     demo = prompts.demos.long()
     demo = torch.where(demo < 0, demo, demo % donors.shots.clamp(min=1)[:, None])
 
-    siblings = _equal(given_kind, given_kind) & _equal(prompts.demos, prompts.demos)
+    stretch = _stretches(prompts, spans)
+    siblings = (
+        _equal(given_kind, given_kind) & _equal(prompts.demos, prompts.demos) & _equal(stretch, stretch)
+    )
     same_kind = _equal(kind, donor_kind)
-    run = same_kind & _equal(demo, donors.demos)
+    run = same_kind & _equal(demo, donors.demos) & _equal(stretch, _stretches(donors, spans))
     # A demonstration can lack a kind that others have, such as a template token merged into its label.
     run = torch.where(run.any(2, keepdim=True), run, same_kind)
     size = run.sum(2)
     rank = torch.where(kind == Role.ANSWER, siblings.tril().sum(2), size - siblings.triu(1).sum(2))
     rank = rank.minimum(size).clamp(min=1)
     return (run & (run.cumsum(2, dtype=torch.int32) == rank[:, :, None])).byte().argmax(2)
+
+
+def _stretches(prompts: Prompts, spans: Sequence[str]) -> Tensor:
+    """How many of the spans have begun at each token [prompt, pos]. Text is matched within such a stretch."""
+    begun = [prompts.select(name).cumsum(1).clamp(max=1) for name in spans]
+    return sum(begun, torch.zeros_like(prompts.demos, dtype=torch.long))
 
 
 def _equal(rows: Tensor, columns: Tensor) -> Tensor:

@@ -153,6 +153,11 @@ class Foils(Rivalry):
 
     def fork(self, prompt: int) -> tuple[int, list[int]]:
         answer, foil = self.pairs[prompt]
+        if _starts(answer, foil) or _starts(foil, answer):
+            raise ValueError(
+                f"In prompt {prompt}, one of the answer and the foil begins the other, so no one token tells "
+                "them apart. Use metric='logprob'."
+            )
         return _fork([answer], [foil])
 
 

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -284,6 +284,10 @@ class Prompts:
         changed = scheme(self)
         name = getattr(scheme, "__name__", "custom")
         return replace(changed, schemes=(*self.schemes, scheme), settings=changed.settings | {"scheme": name})
+
+    def attending_as(self, other: Prompts) -> Prompts:
+        """These prompts under the schemes of ``other``, unless they have some of their own."""
+        return self if self.schemes else reduce(Prompts.under, other.schemes, self)
 
     def token_names(self, index: int = 0) -> list[str]:
         """The tokens of one prompt as text, exactly those that the model gets."""

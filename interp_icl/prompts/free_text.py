@@ -141,6 +141,8 @@ def _located(
     spans: Mapping[str, Sequence[Span]], origin: FreeTextOrigin, prompts: Prompts
 ) -> dict[str, Tensor]:
     """The tokens that overlap each span."""
+    if not isinstance(spans, Mapping):
+        raise ValueError("spans must be a dict of names, each with a list of one text for every prompt.")
     texts = ["".join(parts) for parts in origin.texts]
     encoded = origin.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     offsets = encoded["offset_mapping"]
@@ -154,7 +156,9 @@ def _located(
             )
         ends = []
         for index, length in enumerate(prompts.lengths.tolist()):
-            seen = texts[index][: offsets[index][-1][0]]  # the final token is never an input
+            parts = origin.texts[index]
+            seen = "".join("\0" * len(part) if place % 2 else part for place, part in enumerate(parts))
+            seen = seen[: offsets[index][-1][0]]  # the final token is never an input
             start, stop = _characters(seen, wanted[index], f"The span {name!r} of prompt {index}")
             inside = [
                 token for token, (left, right) in enumerate(offsets[index]) if left < stop and right > start

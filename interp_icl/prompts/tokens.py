@@ -335,6 +335,25 @@ def continued(prompts: Prompts, new: torch.Tensor) -> Prompts:
     return replace(longer, scored=torch.arange(longer.roles.shape[1]) == longer.lengths[:, None] - 1)
 
 
+def continued_as(donors: Prompts, prompts: Prompts) -> Prompts:
+    """The donors, going on from their last token with the answer tokens that the prompts are fed.
+
+    Prompts with text between their targets have no one answer, so then the donors stay as they are.
+    """
+    fed, donors_fed = (side.roles == Role.ANSWER for side in (prompts, donors))
+    has_text_after = any(
+        (side.lengths - side.last - 1 != (side.roles == Role.ANSWER).sum(1)).any()
+        for side in (prompts, donors)
+    )
+    is_alike = torch.equal(fed.sum(1), donors_fed.sum(1)) and torch.equal(
+        prompts.inputs[fed], donors.inputs[donors_fed]
+    )
+    if has_text_after or is_alike or not isinstance(donors.origin, TokenOrigin):
+        return donors
+    answers = [[*tokens.tolist(), 0] for tokens in prompts.inputs[fed].split(fed.sum(1).tolist())]
+    return donors.arrange(_Continued(donors.origin.tokenizer, causal(donors)).followed_by(answers))
+
+
 def written(model: Any, tokens: torch.Tensor, stops: list[int]) -> list[str]:
     """Generated tokens as text, up to the first of the ``stops``."""
     tokenizer = tokenizer_of(model)

@@ -36,6 +36,8 @@ def interval(values: Any, queries: Any = None) -> tuple[Tensor, Tensor]:
         queries: A label for each entry of the last axis, such as ``prompts.queries``. Entries with the same
             label are resampled together.
     """
+    if hasattr(values, "settings"):
+        raise ValueError(f"interval takes numbers, not a {type(values).__name__}. Give it result.values.")
     numbers = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     if not numbers.ndim or not numbers.shape[-1]:
         raise ValueError(f"An interval needs values along a last axis, not the shape {tuple(numbers.shape)}.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from interp_icl.checks import check_result_size, whole_number
 from interp_icl.results import arrays, significance
-from interp_icl.results.labels import Label, as_labels, in_order, place_of
+from interp_icl.results.labels import Label, as_label, as_labels, in_order, place_of
 from interp_icl.results.values import PerPrompt, Values
 from interp_icl.views import summaries
 from interp_icl.views.canvas import Canvas
@@ -50,7 +50,12 @@ class Sweep(PerPrompt):
 
     def __getitem__(self, variant: Any) -> Tensor:
         """One variant's effects [prompt], or [number, prompt]."""
-        return self.values[place_of("variant", variant, self.variants)]
+        place = self._places.get(as_label(variant))
+        return self.values[place_of("variant", variant, self.variants) if place is None else place]
+
+    @cached_property
+    def _places(self) -> dict[Label, int]:
+        return {variant: place for place, variant in enumerate(self.variants)}
 
     def __iter__(self) -> Iterator[Label]:
         return iter(self.variants)
@@ -62,6 +67,11 @@ class Sweep(PerPrompt):
     def mean(self) -> Tensor:
         """The mean effect [variant], or [variant, number]."""
         return self.values.nanmean(-1)
+
+    @property
+    def interval(self) -> tuple[Tensor, Tensor]:
+        """The 95% interval ``(low, high)`` of each mean."""
+        return self.to_values().interval
 
     @property
     def smallest_effect(self) -> float:
@@ -119,7 +129,9 @@ class Sweep(PerPrompt):
 
     def _cells_in(self, axes: dict[str, list[Label]]) -> list[tuple[Label, ...]]:
         """Keys that name their cells go there, whatever their order."""
-        if all(isinstance(key, tuple) and len(key) == len(axes) for key in self.variants):
+        are_cells = all(isinstance(key, tuple) and len(key) == len(axes) for key in self.variants)
+        are_labels = len(axes) == 1 and set(self.variants) <= set(*axes.values())
+        if are_cells or are_labels:
             return self._keys_as_cells(list(axes))
         cells = math.prod(map(len, axes.values()))
         if cells != len(self.variants):

@@ -108,7 +108,8 @@ class Contrast:
         corrupted_texts = [row.corrupted for row in rows if row.corrupted]
         if not corrupted_texts:
             return clean, None
-        return clean, self._prompts(model, corrupted_texts, rows, bos, about | {"control": "corrupted texts"})
+        corrupted = self._prompts(model, corrupted_texts, rows, bos, about | {"control": "corrupted texts"})
+        return clean, replace(corrupted, queries=clean.queries)  # each stands for its clean text
 
     def _prompts(
         self, model: Any, texts: list[str], rows: list[ContrastRow], bos: bool, about: dict[str, Any]

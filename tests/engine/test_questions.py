@@ -233,3 +233,48 @@ def test_two_functions_never_share_their_progress(llama, tmp_path, monkeypatch):
         )
     close(doubled.values, icl.sweep(llama, prompts, {0: icl.Edit("z", 1, operation="scale", value=2)}).values)
     assert not torch.allclose(halved.values, doubled.values)
+
+
+@pytest.mark.parametrize("scheme", [None, "prefix", "invicl"])
+def test_patching_prompts_from_themselves_changes_nothing(llama, scheme):
+    """Under metrics that run each prompt with several answers, of one token and of more."""
+    items = tiny.prompts(llama).items
+    foiled = icl.text_prompts(llama, items, foils=["xylophone", "no", "New York", "yes"])
+    either = icl.text_prompts(
+        llama, [item._replace(answer=Answers([item.answer, "zebra"])) for item in items]
+    )
+    for prompts in (foiled, either):
+        edit = icl.Edit("resid_post", 1, value=icl.From(prompts))
+        close(icl.sweep(llama, prompts, {0: edit}, scheme=scheme).values, torch.zeros(1, 4))
+        estimate = icl.estimate_heads(
+            llama, prompts, method="resample", reference=prompts, scheme=scheme, check=0
+        )
+        close(estimate.values, torch.zeros(3, 4, 4), 1e-3)
+    with icl.editing(llama, edit):
+        written = icl.generate(llama, either.under(scheme), 3)
+    assert written == icl.generate(llama, either.under(scheme), 3)
+
+
+def test_a_mean_is_the_same_in_a_sweep_and_in_a_block(llama):
+    prompts = icl.free_text_prompts(llama, [["hot", " yes"], ["up", " no"]], foils=[" xylophone", " zebra"])
+    edit = icl.Edit("z", 1, value=icl.Mean(tiny.contrast(llama)[1]))
+    swept = icl.sweep(llama, prompts, {0: edit})
+    with icl.editing(llama, edit):
+        close(icl.evaluate(llama, prompts, metric="logit_diff").values, swept.baseline + swept.values[0])
+
+
+def test_hidden_keys_have_no_gradient_even_in_inference_mode(llama):
+    prompts = tiny.prompts(llama)
+    with torch.inference_mode():
+        slopes = icl.gradients(llama, prompts, "pattern", layers=[1], positions="labels")
+    is_later = torch.arange(prompts.roles.shape[1]) > slopes.position[:, None]
+    assert (
+        slopes.values[0].transpose(0, 1)[:, ~is_later].any()
+        and not slopes.values[0].transpose(0, 1)[:, is_later].any()
+    )
+
+
+def test_a_grid_places_keys_that_are_its_labels(llama):
+    swept = icl.sweep(llama, tiny.prompts(llama), {layer: icl.Edit("mlp_out", layer) for layer in (2, 1, 0)})
+    assert torch.equal(swept.grid(layer=range(3)).values, swept.values.flip(0))
+    close(torch.stack(swept.interval), torch.stack(icl.interval(swept.values)))

@@ -211,6 +211,7 @@ def test_an_autoencoder_is_spliced_in_by_a_function(llama):
         ({"site": "mlp_post", "neurons": [48]}, "between 0 and 47"),
         ({"site": "mlp_post", "neurons": [1, 1]}, "distinct"),
         ({"site": "mlp_post", "heads": [0]}, "neurons="),
+        ({"heads": [0]}, "at the site z"),
         ({"neurons": [0]}, "only to edits of mlp_pre"),
         ({"positions": ["labels", "last"]}, "labels\\+last"),
         ({"positions": "labels[5]"}, "never fire"),

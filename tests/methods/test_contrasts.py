@@ -149,3 +149,15 @@ def test_a_users_metric_leads_the_controls_and_tests_a_vector(llama):
     )
     assert torch.equal(usual.vector, scored.vector)
     close(usual.series()["2-shot"].log(), scored.series()["2-shot"], 1e-3)
+
+
+def test_patching_measures_kl_from_the_intact_run(llama):
+    clean, corrupted = tiny.contrast(llama)
+    grid = icl.patch_layers(llama, clean, reference=corrupted, positions="query", metric="kl")
+    apart = []
+    for index in range(len(clean)):
+        intact, other = (
+            llama(side[index].inputs)[side[index].scored].log_softmax(-1) for side in (clean, corrupted)
+        )
+        apart.append((intact.exp() * (intact - other)).sum().detach())
+    close(grid.values[0, -1, 0], -torch.stack(apart))

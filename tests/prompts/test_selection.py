@@ -172,3 +172,16 @@ def test_mixed_prompts_get_a_row_for_each_task(llama):
         assert table.loc[part.settings["task"], ["mean", "low", "high"]].tolist() == pytest.approx(
             [alone.mean, *alone.interval], abs=1e-3
         )
+
+
+def test_text_is_matched_on_its_own_side_of_a_span(llama):
+    texts = {"hot": "yes no hot New York cold no", "up": "yes no up York no"}
+    prompts, donors = (
+        icl.free_text_prompts(llama, [[text, " yes"]], spans={"word": [word], "phrase": [f"no {word}"]})
+        for word, text in texts.items()
+    )
+    with icl.editing(llama, icl.Edit("resid_pre", 0, value=icl.From(donors))):
+        states = icl.activations(llama, prompts, "resid_pre", layers=[0]).values[0]
+    embeddings = icl.activations(llama, donors, "resid_pre", layers=[0])
+    taken = [embeddings.tokens[index] for index in torch.cdist(states, embeddings.values[0]).argmin(1)]
+    assert "".join(taken).startswith("<|end|>yes no up York York") and "es" not in taken[4:]

@@ -113,4 +113,7 @@ def _usual_pairs(prompts: Prompts) -> list[tuple[Positions, Positions]]:
     if prompts.shots.any():
         return [("query", keys) for keys in ("labels", "inputs") if prompts.select(keys).any()]
     earlier = prompts.origin.span_names or ["text", "query_input"]
-    return [("last", keys) for keys in earlier if (prompts.select(keys) & ~prompts.select("last")).any()]
+    present = [keys for keys in earlier if (prompts.select(keys) & ~prompts.select("last")).any()]
+    if not present:
+        raise ValueError("These prompts have no text before their last token that could be hidden from it.")
+    return [("last", keys) for keys in present]

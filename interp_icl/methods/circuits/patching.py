@@ -7,8 +7,9 @@ from typing import Any, Unpack
 from transformer_lens import TransformerBridge
 
 from interp_icl.engine.calls import RunOptions, analysis
+from interp_icl.engine.divergence import kl_from
 from interp_icl.engine.edits import Edit
-from interp_icl.engine.metrics import MetricLike, resolved
+from interp_icl.engine.metrics import KL, MetricLike, resolved
 from interp_icl.engine.questions import sweep
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.values import From
@@ -97,8 +98,11 @@ def _patched(
     options: RunOptions,
 ) -> Grid:
     """Make each of ``targets`` with the intact values, and with those of labels that carry no mapping."""
-    Engine(model, **options).check(prompts, list(targets.values()))
+    engine = Engine(model, **options)
+    engine.check(prompts, list(targets.values()))
     record = resolved(metric, prompts, model)
+    if record.identity == KL.identity:
+        record = kl_from(engine, prompts)
     corrupted = references.corrupted_run(prompts, reference, seed)
     references.require_carried([edit.positions for edit in targets.values()], prompts, corrupted)
 

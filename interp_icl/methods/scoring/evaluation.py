@@ -97,6 +97,8 @@ def evaluate_controls(
         )
     if metric is not None:
         measures.insert(0, metrics.resolved(metric, prompts, model))
+    if measures[0].identity == metrics.KL.identity:
+        raise ValueError("kl measures what edits change, and cannot say whether demonstrations help.")
     measures = list({measure.identity: measure for measure in measures}.values())
     scores = {name: _scores(engine, version, measures) for name, version in versions.items()}
     if (commonest := commonest_answer(prompts)) is not None:
