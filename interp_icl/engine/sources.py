@@ -72,8 +72,8 @@ class RoleMeans(Source):
     def lookup(self, batch: Prompts, ids: Tensor, needed: Tensor, places: Collection[Place]) -> Lookup:
         if batch.schemes and not self._has_schemes:
             raise ValueError(
-                f"These prompts run under the {batch.scheme} scheme, and those of an open edit's Mean do not. "
-                "Give it other.under(scheme)."
+                f"These prompts run under the {batch.scheme} scheme, and those of an open edit's Mean do "
+                "not. Give it other.under(scheme)."
             )
         return Lookup(self.tables, matching_kinds(batch, self.available, needed, self.spans))
 
