@@ -63,12 +63,15 @@ from .results.base import Result as Result
 from .results.circuits import Circuit as Circuit
 from .results.curves import ErrorCurves as ErrorCurves
 from .results.curves import TrainingCurve as TrainingCurve
+from .results.edge_circuits import EdgeCircuit as EdgeCircuit
+from .results.edges import EdgeScores as EdgeScores
 from .results.grids import Grid as Grid
 from .results.grids import LayerFits as LayerFits
 from .results.heads import GroupEffects as GroupEffects
 from .results.heads import HeadEffects as HeadEffects
 from .results.heads import TopHeadsCurve as TopHeadsCurve
 from .results.lines import Lines as Lines
+from .results.mib import read_mib as read_mib
 from .results.probes import LayerProbes as LayerProbes
 from .results.probes import ProbeMap as ProbeMap
 from .results.pruning import HeadShares as HeadShares

@@ -32,11 +32,11 @@ def sign_notes(settings: dict[str, Any]) -> list[str]:
         f"An effect is {settings['metric']} ablated minus intact: {sign} means that the heads were helping."
     ]
     if reference := settings.get("reference"):
-        notes.append(f"Replacement values come from {_reference_name(reference)}.")
+        notes.append(f"Replacement values come from {reference_name(reference)}.")
     return notes
 
 
-def _reference_name(reference: dict[str, Any]) -> str:
+def reference_name(reference: dict[str, Any]) -> str:
     control = reference.get("control")
     if control == OWN_REFERENCE:
         return "the prompts themselves, which have no demonstrations to corrupt"

@@ -16,6 +16,7 @@ from interp_icl.views.tables import cell_name
 
 MOST_DOTS = 100
 _MOST_TABLE_ROWS = 30
+_PART_COLOURS = [colour for colour in COLOURS[::-1] if colour != "#000000"]  # black is for their total
 
 
 def whiskers(
@@ -120,6 +121,53 @@ def lines_of(frame: pd.DataFrame, by: str, mean: str = "mean") -> dict[str, np.n
     """A table's rows as the lines that ``curves`` takes: one for each value in the column ``by``."""
     parts = frame.groupby(by, sort=False)
     return {str(name): part[[mean, "low", "high"]].to_numpy() for name, part in parts}
+
+
+def size_curves(canvas: Canvas, curve: pd.DataFrame, size: int, distance: str, empty: float) -> None:
+    """A circuit's distance from the intact model and its faithfulness, with a line for each ranking.
+
+    Args:
+        size: The one to mark.
+        empty: The distance with no edges.
+    """
+    curve = curve[curve["size"] > 0]
+    sizes = curve["size"].unique()
+    labels = {"kl": f"{distance} from the intact model", "faithfulness": "faithfulness"}
+    panels = canvas.panels(2, (9, 3.3))
+    for axes, (measure, label), level in zip(panels, labels.items(), (empty, 1), strict=True):
+        ends = curve.rename(columns={f"{measure}_low": "low", f"{measure}_high": "high"})
+        keys = draw_curves(axes, sizes, lines_of(ends, "ranking", measure), "edges", label)
+        axes.set_xscale("log")
+        axes.axhline(level, color="grey", linewidth=0.8)
+        if size:
+            keys[f"{size:,} edges"] = axes.axvline(size, color="grey", linestyle=":")
+        if curve[measure].isna().all():
+            note = "none: the intact model and the empty\ncircuit do not clearly differ"
+            axes.text(0.5, 0.25, note, transform=axes.transAxes, ha="center", fontsize="small")
+    canvas.legend(keys)
+
+
+def split_bars(canvas: Canvas, totals: pd.DataFrame, parts: Mapping[str, np.ndarray], label: str) -> None:
+    """For each row an ``effect`` from ``low`` to ``high``, over a bar of the signed parts that make it up."""
+    axes = canvas.axes((8, 1 + 0.24 * max(len(totals), 4)))
+    rows = np.arange(len(totals))
+    right_ends = np.zeros(len(totals))
+    left_ends = np.zeros(len(totals))
+    keys: dict[str, Artist] = {}
+    for (name, part), colour in zip(parts.items(), itertools.cycle(_PART_COLOURS)):
+        keys[short(name)] = axes.barh(
+            rows, part, left=np.where(part > 0, right_ends, left_ends), color=colour
+        )[0]
+        right_ends += part.clip(min=0)
+        left_ends += part.clip(max=0)
+    axes.hlines(rows, totals["low"], totals["high"], color="black", linewidth=1)
+    [keys["all tokens"]] = axes.plot(totals["effect"].to_numpy(), rows, "o", color="black", markersize=3.5)
+    axes.axvline(0, color="grey", linewidth=0.8)
+    axes.set_yticks(rows, totals.index, fontsize="small")
+    axes.use_sticky_edges = False
+    axes.set(xlabel=literal(label), ylim=(len(rows) - 0.4, -0.6))
+    tidy(axes)
+    canvas.legend(keys)
 
 
 def histogram(
