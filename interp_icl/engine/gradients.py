@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from interp_icl.checks import whole_number
 from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.borrowing import faster_forwards, hooked, replaced
 from interp_icl.engine.edits import Edit, fitted, resized
@@ -21,6 +22,8 @@ from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import SITES, Place, heads_at
 from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Prompts
+
+MAX_STEPS = 1000
 
 
 class Slopes(NamedTuple):
@@ -105,6 +108,11 @@ def backward(
     )
 
 
+def steps_toward_intact(steps: int) -> list[float]:
+    """Where integrated gradients are taken, as shares of the way from the reference to the intact run."""
+    return [step / steps for step in range(whole_number("steps", steps, 1, MAX_STEPS))]
+
+
 def require_smooth(metric: Metric) -> None:
     if not metric.smooth:
         raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
@@ -155,7 +163,7 @@ def token_gradients(
     """
     require_smooth(metric)
     slots = (wanted.flatten().cumsum(0) - 1).view_as(wanted)
-    for version, readout, weights in _weighted_passes(engine, prompts, metric):
+    for version, readout, weights in weighted_passes(engine, prompts, metric):
         shared = resized(wanted, version) & _same_tokens(prompts, version)
         added = torch.zeros(len(prompts), dtype=torch.bool)  # a resumed job may bring a prompt twice
 
@@ -185,7 +193,7 @@ def token_gradients(
         )
 
 
-def _weighted_passes(
+def weighted_passes(
     engine: Engine, prompts: Prompts, metric: Metric
 ) -> list[tuple[Prompts, Readout, Tensor]]:
     """The passes that a metric takes, each with the metric's slope in that pass's value [prompt]."""

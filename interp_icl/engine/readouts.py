@@ -154,6 +154,11 @@ def _squared_error(outputs: Outputs, scored: Scored) -> Tensor:
     return scored.total((outputs.whole[..., 0] - scored.targets).square()) / scored.counts
 
 
+def _squared_distance(outputs: Outputs, scored: Scored) -> Tensor:
+    squares = _against_intact(outputs, scored, lambda edited, intact: (edited - intact).square().sum(-1))
+    return scored.total(squares) / scored.counts
+
+
 def _change(outputs: Outputs, scored: Scored) -> Tensor:
     return scored.each(
         _against_intact(outputs, scored, lambda edited, intact: (edited - intact).abs_().amax(-1))
@@ -174,11 +179,11 @@ LOGPROB = Readout("logprob", _logprob)
 PROB = Readout("prob", lambda outputs, scored: _logprob(outputs, scored).exp())
 ACCURACY = Readout("accuracy", _accuracy)
 KL = Readout("kl", _kl, needs_intact=True)
+SQUARED_DISTANCE = Readout("squared distance", _squared_distance, needs_intact=True)
 SQUARED_ERROR = Readout("squared_error", _squared_error)
 # These give [variant, prompt, scored position, ...].
-EACH_SQUARED_ERROR = Readout(
-    "each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square())
-)
+EACH_SQUARED_DISTANCE = Readout("squared distance", _squared_distance, needs_intact=True)
+SQUARED_ERROR = Readout("each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
 EACH_MISS = Readout("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))

@@ -151,8 +151,7 @@ class Engine:
                 trial = Piece(pieces[0].ids[:1], pieces[0].rows)
                 gives = task(trial, lambda _: None) if calls_function else None
                 read = reads and (reads.places, reads.positions, reads.about, reads.heads)
-                model = self._call.weights_key(self.model), program_key(self.model)
-                return job_key(model, prompts, self.standing, about, metric, gives, read)
+                return self.key(prompts, about, metric, gives, read)
 
             def receive(ids: Tensor, kept: dict[Place, Tensor]) -> None:
                 assert reads is not None
@@ -173,6 +172,14 @@ class Engine:
         with evaluating(self.modules):
             require_masks(self.model, prompts)
             yield
+
+    def require_same(self, *about: Any) -> None:
+        """For work that is shared outside ``run``: refuse processes that were given different jobs."""
+        cluster.require_same(lambda: self.key(*about))
+
+    def key(self, *about: Any) -> str:
+        """Equal only for the same model, standing edits and ``about``."""
+        return job_key(self._call.weights_key(self.model), program_key(self.model), self.standing, about)
 
     def note_plain(self, reason: str) -> None:
         """Record that some of the work took no shortcut."""

@@ -28,7 +28,7 @@ def head_writes(model: Any, layer: int, z: Tensor, attn_out: Tensor, parts: Tens
             "This model normalises its residual stream, so a head adds no fixed part to it."
         )
     block, like = model.blocks[layer], weight_like(model)
-    norm, factor = _norm_after_attention(block), getattr(block, "residual_contribution_scale", 1.0)
+    norm, factor = norm_after_attention(block), getattr(block, "residual_contribution_scale", 1.0)
     with evaluating(modules := list(block.modules())), unhooked(modules):
         weight, bias = affine_map(block.attn.o, like)
         matrix = widen(weight.to(z.device)).T.unflatten(0, z.shape[1:])
@@ -53,7 +53,7 @@ def require_sum(total: Tensor, actual: Tensor, model: Any, problem: str) -> None
         raise UnsupportedError(f"{problem}, in this architecture or under the open edits and hooks.")
 
 
-def _norm_after_attention(block: Any) -> Any:
+def norm_after_attention(block: Any) -> Any:
     """The norm whose output the block calls its attention's, as in Gemma and OLMo 2; or None."""
     owner = block.hook_aliases.get("hook_attn_out", "attn").split(".")[0]
     return None if owner == "attn" else getattr(block, owner)

@@ -213,6 +213,10 @@ class Prompts:
         """The same prompts with labels that have nothing to do with the task."""
         return self.corrupted(corruption.RANDOM, seed)
 
+    def aligned_random_labels(self, seed: int = 0) -> Prompts:
+        """As ``random_labels``, but every token of a label becomes one random word, so all tokens line up."""
+        return self.corrupted(corruption.ALIGNED, seed)
+
     def reordered(self, order: Sequence[int]) -> Prompts:
         """The same prompts with their demonstrations in this order."""
         if (self.shots != len(order)).any() or sorted(order) != list(range(len(order))):

@@ -14,6 +14,7 @@ Draw = Callable[[Collection[Label | None]], Label | None]
 """Gives a label of the task that is none of the given ones, or None if there is no such label."""
 
 SHUFFLED, RESHUFFLED, RANDOM, WRONG = "shuffled labels", "reshuffled labels", "random labels", "wrong labels"
+ALIGNED = "random labels of the same lengths"
 _TRIES = 8
 
 
@@ -93,7 +94,7 @@ def _borrowed(right: Tensor, generator: torch.Generator) -> Tensor:
 
 def corrupted_classes(kind: str, right: Tensor, classes: int, seed: int) -> Tensor:
     """A control's class numbers [prompt, example]. Wrong ones are those of the same prompt, if it has any."""
-    if kind == RANDOM:
+    if kind in (RANDOM, ALIGNED):
         return torch.randint(classes, right.shape, generator=torch.Generator().manual_seed(seed))
     rows = []
     for index, labels in enumerate(right.tolist()):

@@ -117,6 +117,8 @@ class TextOrigin(TokenOrigin):
         return replace(self, items=items).build()
 
     def control(self, kind: str, seed: int) -> Prompts:
+        if kind == corruption.ALIGNED:
+            return self._with_random_tokens(seed)
         words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*map(all_answers, self.answers))))
         items, stayed = [], []
         for item, task in zip(self.items, self._task_of_each(), strict=True):
@@ -139,6 +141,28 @@ class TextOrigin(TokenOrigin):
         prompts = replace(self, items=items).build()
         return replace(
             prompts, settings=prompts.settings | {"labels_right": sum(stayed) / max(1, len(stayed))}
+        )
+
+    def _with_random_tokens(self, seed: int) -> Prompts:
+        """Made from tokens, since text could not promise their number."""
+        right = self.build()
+        words = _ordinary_words(self.tokenizer, set().union(*map(all_answers, self.answers)))
+        spelt = self.tokenizer([f" {word}" for word in words], add_special_tokens=False)["input_ids"]
+        vocabulary = [tokens[-1] for tokens in spelt]
+        inputs, items = right.inputs.clone(), []
+        for row, item, is_label, demos in zip(
+            inputs, self.items, right.select("labels"), right.demos, strict=True
+        ):
+            rng = random.Random(repr((seed, item.demonstrations)))
+            row[is_label] = torch.tensor(rng.choices(vocabulary, k=int(is_label.sum())), dtype=row.dtype)
+            shown = [
+                (text, self.tokenizer.decode(row[is_label & (demos == demo)]).strip())
+                for demo, (text, _) in enumerate(item.demonstrations)
+            ]
+            items.append(item._replace(demonstrations=tuple(shown)))
+        settings = right.settings | {"labels_right": 0.0}
+        return replace(right, inputs=inputs, origin=replace(self, items=items), settings=settings).answering(
+            right
         )
 
     def cut(self, shots: int, ask_next: bool) -> Prompts:
