@@ -40,7 +40,7 @@ def effects_by_role(graph, generator):
     roles = torch.bucketize(depth, torch.tensor([0.45, 0.55]))
     roles[reading == len(graph.nodes) - 1] = 2
     effects = sizes * (0.05 + (roles == torch.arange(3)[:, None]))
-    if len(graph.heads) >= 12:
+    if graph.heads == (12,) * 12:
         for edge, (role, effect) in zip(graph.numbers(KNOWN), KNOWN.values(), strict=True):
             effects[ROLES.index(role), edge] = effect
     return effects

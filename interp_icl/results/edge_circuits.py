@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import whole_number
-from interp_icl.results import edge_findings
+from interp_icl.results import edge_findings, edge_pictures
 from interp_icl.results.base import interval_note
 from interp_icl.results.columns import Columns, Summary, frame_of
 from interp_icl.results.edges import PRINTED_EDGES, OverEdges
@@ -18,6 +18,7 @@ from interp_icl.results.mib import MIB_SHARES, write_mib
 from interp_icl.results.statistics import clear_ratio
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
+from interp_icl.views.pages import Section
 from interp_icl.views.tables import as_text
 
 _ROUNDING = {"KL": 1e-5, "squared distance": 1e-9}  # what two runs may differ by in floating point alone
@@ -159,7 +160,7 @@ class EdgeCircuit(OverEdges):
         areas = self.mib_areas()
         return None if areas is None else float(areas["cmd"][0])
 
-    def carried(self) -> Tensor:
+    def _carried(self) -> Tensor:
         """``estimates``, with nothing at the roles that a search by role left out [shown edge, role]."""
         if self.ranking_roles is None:
             return self.estimates
@@ -172,16 +173,20 @@ class EdgeCircuit(OverEdges):
             return self.ranking_roles[: len(self.estimates)]
         return len(self.roles) - 1 - self.estimates.abs().flip(1).argmax(1)
 
-    def to_frame(self) -> pd.DataFrame:
-        """A row for each edge of the circuit, the best first."""
-        roles = [self.roles[role] for role in self.main_roles()[: self.size].tolist()]
-        frame = pd.DataFrame({"rank": np.arange(1, self.size + 1), "edge": self.edges, "role": roles})
+    def ranked_rows(self, count: int) -> pd.DataFrame:
+        """A row for each of the best edges, up to as many as have ``estimates``."""
+        roles = [self.roles[role] for role in self.main_roles()[:count].tolist()]
+        frame = pd.DataFrame({"rank": np.arange(1, count + 1), "edge": self.top(count), "role": roles})
         exact = pd.DataFrame(columns=["effect", "low", "high"], dtype=float)
         if self.effects is not None and len(self.effects):
             exact = frame_of(
                 Summary(self.effect_queries, self.summary.is_rate).change(self.effects, "effect")
             )
-        return frame.join(exact).assign(estimate=self.carried()[: self.size].double().sum(1).numpy())
+        return frame.join(exact).assign(estimate=self._carried()[:count].double().sum(1).numpy())
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each edge of the circuit, the best first."""
+        return self.ranked_rows(self.size)
 
     def shown(self) -> pd.DataFrame:
         return self.to_frame().head(PRINTED_EDGES if self.has_circuit else 0)
@@ -218,7 +223,19 @@ class EdgeCircuit(OverEdges):
         return "\n".join([self.title(), *edge_findings.findings(self), *table, *self._table_notes()])
 
     def draw(self, canvas: Canvas) -> None:
-        figures.size_curves(canvas, self.curve(), self.size, self.distance, float(self.empty_kl.mean()))
+        edge_pictures.draw(self, canvas, self.size)
+
+    def plot(self, ax: Any = None, *, size: int | None = None) -> Any:
+        """Draw the circuit, or the best ``size`` edges, on a new figure or ``ax``. Returns the one used."""
+        if size is None:
+            return super().plot(ax)
+        canvas = Canvas(ax)
+        edge_pictures.draw(self, canvas, whole_number("size", size, 1, len(self.estimates)))
+        return canvas.picture if ax is None else ax
+
+    def section(self) -> Section:
+        visual = edge_pictures.view(self) if self.has_circuit and self.size else self.plot()
+        return Section(self.title(), self._table_notes(), visual, self.shown(), edge_findings.findings(self))
 
     def plot_curve(self, ax: Any = None) -> Any:
         """Draw KL and faithfulness against size, on a new figure or on ``ax``. Returns the one used."""

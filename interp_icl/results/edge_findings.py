@@ -25,10 +25,10 @@ def findings(circuit: EdgeCircuit) -> list[str]:
     search, *controls = (row for _, row in curve[curve["size"] == circuit.size].iterrows())
     without_circuit, without_random = (row for _, row in circuit.removal().iterrows())
     return [
-        f"On {len(circuit.intact)} held-out prompts, the circuit alone has {performance(search, distance)}.",
+        f"On {len(circuit.intact)} held-out prompts, the circuit alone has {_performance(search, distance)}.",
         _ends(circuit, has_faithfulness=not math.isnan(search["faithfulness"])),
         *(
-            f"At the same size, {_control_name(row['ranking'])} have {performance(row, distance)}: "
+            f"At the same size, {_control_name(row['ranking'])} have {_performance(row, distance)}: "
             f"{_verdict(row, 'the circuit', distance)}."
             for row in controls
         ),
@@ -41,24 +41,26 @@ def findings(circuit: EdgeCircuit) -> list[str]:
     ]
 
 
-def performance(row: pd.Series, distance: str) -> str:
+def _performance(row: pd.Series, distance: str) -> str:
     """A row of the curve in words."""
     measures = _kl_and_faithfulness(row, distance)
     if math.isnan(row["kl_removed"]):
         return measures
-    removed = _with_interval(row, "kl_removed", ".0%")
+    removed = with_interval(row, "kl_removed", ".0%")
     return f"{measures}, with {removed} of the empty circuit's {distance} removed"
 
 
 def _kl_and_faithfulness(row: pd.Series, distance: str) -> str:
-    kl = f"a {distance} of {_with_interval(row, 'kl', '.3g')}"
+    kl = f"a {distance} of {with_interval(row, 'kl', '.3g')}"
     if math.isnan(row["faithfulness"]):
         return kl
-    return f"{kl} and a faithfulness of {_with_interval(row, 'faithfulness', '.2f')}"
+    return f"{kl} and a faithfulness of {with_interval(row, 'faithfulness', '.2f')}"
 
 
-def _with_interval(row: pd.Series, name: str, style: str) -> str:
+def with_interval(row: pd.Series, name: str, style: str) -> str:
     mean, low, high = (row[column] for column in (name, f"{name}_low", f"{name}_high"))
+    if math.isnan(mean):
+        return "undefined"
     return f"{mean:z{style}}" if math.isnan(low) else f"{mean:z{style}} [{low:z{style}}, {high:z{style}}]"
 
 

@@ -51,7 +51,7 @@ def circuit(
             connectionstyle=f"arc3,rad={bend}",
             linewidth=0.5 + 5 * size,
             linestyle="-" if passes else ":",
-            color=RED if effect > 0 else BLUE,
+            color=BLUE if effect > 0 else RED,
             alpha=0.85 if passes else 0.5,
         )
         axes.add_patch(arrow)
@@ -59,8 +59,8 @@ def circuit(
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.grid(False)
     keys = {
-        "the path helps": Line2D([], [], color=RED, linewidth=2),
-        "it hurts": Line2D([], [], color=BLUE, linewidth=2),
+        "the path helps": Line2D([], [], color=BLUE, linewidth=2),
+        "it hurts": Line2D([], [], color=RED, linewidth=2),
         "not significant": Line2D([], [], color="grey", linestyle=":", linewidth=2),
     }
     canvas.legend(keys, above=True)

@@ -14,10 +14,12 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from interp_icl.views.canvas import Picture
+from interp_icl.views.circuit_view import CircuitView
 from interp_icl.views.tables import cell_text, visible
 
 _MAX_WEIGHTS = 400_000  # beyond this, circuitsvis makes a browser hang
 _TEMPLATES = Environment(loader=PackageLoader("interp_icl.views"), autoescape=True, undefined=StrictUndefined)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 @dataclass(frozen=True)
@@ -53,26 +55,37 @@ class AttentionView:
 
 @dataclass(frozen=True)
 class Section:
-    """One result on a page."""
+    """One result on a page.
+
+    If it has ``findings``, the first one leads, the others follow the picture, and the notes come last.
+    """
 
     title: str
     notes: Sequence[str]
-    visual: Picture | AttentionView
+    visual: Picture | AttentionView | CircuitView
     table: pd.DataFrame
+    findings: Sequence[str] = ()
 
 
 def _context(sections: Sequence[Section]) -> dict[str, Any]:
-    parts = []
+    parts: list[dict[str, Any]] = []
     for section in sections:
         visual = section.visual
-        part: dict[str, Any] = {"title": section.title, "notes": section.notes, "image": None, "view": None}
+        part: dict[str, Any] = vars(section) | dict.fromkeys(("image", "view", "circuit"))
         if isinstance(visual, Picture):
-            part["image"] = base64.b64encode(visual._repr_png_()).decode()
+            part["image"] = _encoded(visual)
+        elif isinstance(visual, CircuitView):
+            part |= {"circuit": visual, "image": _encoded(visual.still), "id": f"circuit-{uuid.uuid4().hex}"}
         else:
             part |= {"view": visual, "id": f"attention-{uuid.uuid4().hex}"}
         rows = [[cell_text(cell) for cell in row] for row in section.table.astype(object).to_numpy()]
         parts.append(part | {"columns": list(section.table.columns), "rows": rows})
-    return {"sections": parts, "circuitsvis": _circuitsvis() if any(part["view"] for part in parts) else ""}
+    has_attention = any(part["view"] or (part["circuit"] and part["circuit"].patterns) for part in parts)
+    return {"sections": parts, "circuitsvis": _circuitsvis() if has_attention else ""}
+
+
+def _encoded(picture: Picture) -> str:
+    return base64.b64encode(picture._repr_png_()).decode()
 
 
 def _circuitsvis() -> str:
