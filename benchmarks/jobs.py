@@ -21,6 +21,7 @@ Z, STATE, PATTERN = "attn.hook_z", "hook_out", "attn.hook_pattern"
 QKV = "attn.hook_q", "attn.hook_k", "attn.hook_v", Z
 SETS = 1 + RANDOM_DRAWS  # a set of heads, and its random controls
 TEMPLATE = "{x}: {y}\n"
+EDGES = ["input->a1.h0<v>", "a1.h0->logits", "a1.h0->m2", "m2->logits"]
 FEATURES = 16, 64, 256, 1024, 4096
 SHAPE = {"width": 96, "layers": 6, "heads": 4}
 CONFIGS = {
@@ -312,7 +313,12 @@ JOBS = [
     Job("keep_heads", shots(2), lambda c: _means(c) + c.passes(2 + SETS), FOUR | LAST),
     Job("prune_heads", shots(2), _pruning, LAST),
     Job("head_shares", shots(2), lambda c: _means(c) + c.passes(1 + c.heads), LAST),
-    Job("study_circuit", shots(2), _circuit, command="circuits"),
+    Job("study_circuit", shots(2), _circuit, command="circuits --no-edges"),
+    # edges.py has the baselines of these.
+    Job("score_edges", shots(2), None),
+    Job("evaluate_circuit", shots(2), None, {"edges": EDGES}),
+    Job("compare_circuits", shots(2), None, {"circuits": {"all": EDGES, "some": EDGES[:2]}}),
+    Job("find_circuit", shots(4), None, {"size": 20, "iterations": 10}),
     Job("hidden_states", shots(4), lambda c: c.passes(1, STATE)),
     Job("probe_layers", shots(16), _probes, command="probe"),
     Job("probe_examples", shots(12), _probe_examples, {"examples": lambda c: (1, c.shots // 2, c.shots)}),

@@ -11,6 +11,10 @@ from .engine.values import Mean as Mean
 from .learners.catalog import Learner as Learner
 from .learners.catalog import learner as learner
 from .methods.circuits.attribution import attribute_logits as attribute_logits
+from .methods.circuits.comparison import compare_circuits as compare_circuits
+from .methods.circuits.discovery import find_circuit as find_circuit
+from .methods.circuits.edges import evaluate_circuit as evaluate_circuit
+from .methods.circuits.edges import score_edges as score_edges
 from .methods.circuits.interventions import ablate_mlps as ablate_mlps
 from .methods.circuits.interventions import knock_out as knock_out
 from .methods.circuits.patching import patch_heads as patch_heads
@@ -64,6 +68,7 @@ from .results.circuits import Circuit as Circuit
 from .results.curves import ErrorCurves as ErrorCurves
 from .results.curves import TrainingCurve as TrainingCurve
 from .results.edge_circuits import EdgeCircuit as EdgeCircuit
+from .results.edge_comparisons import CircuitComparison as CircuitComparison
 from .results.edges import EdgeScores as EdgeScores
 from .results.grids import Grid as Grid
 from .results.grids import LayerFits as LayerFits

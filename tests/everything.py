@@ -22,6 +22,7 @@ TINY = {
     "model": {"layers": 2, "width": 8, "heads": 2},
 }
 HEADS = [(0, 1), (1, 2), (2, 0)]
+EDGES = ["input->a1.h2<v>", "a1.h2->logits", "a1.h2->m2", "m2->logits"]
 
 
 def calls(folder, device="cpu"):
@@ -72,6 +73,11 @@ def calls(folder, device="cpu"):
         "patch_layers": {},
         "patch_heads": {},
         "patch_paths": {"heads": HEADS, "method": "resample"},
+        "score_edges": {"steps": 2},
+        "evaluate_circuit": {"edges": EDGES},
+        "find_circuit": {"size": 5, "iterations": 2},
+        "compare_circuits": {"circuits": {"all": EDGES, "some": EDGES[:2]}},
+        "estimate_heads, steps": {"steps": 2, "check": 0},
         "keep_heads": {"heads": HEADS, "draws": 2},
         "prune_heads": {"draws": 2},
         "head_shares": {},

@@ -74,7 +74,7 @@ def circuit(heads=(12,) * 12, size=200, prompts=24):
     tokens = ["Then", ",", " Aaron", " and", " Amber", " met", ".", " Aaron", " gave", " it", " to"]
     attention = 3 * torch.randn(len(shown_heads), len(tokens), len(tokens), generator=generator)
     later = torch.ones(len(tokens), len(tokens)).triu(1).bool()
-    search = {"chosen": "given", "searched_on": 96, "chosen_on": 0, "reached": True, "mib_sizes": True}
+    search = {"searched_on": 96, "mib_sizes": True}
     return icl.EdgeCircuit(
         ranking=ranking,
         size=size,
@@ -83,6 +83,7 @@ def circuit(heads=(12,) * 12, size=200, prompts=24):
         kl=empty_kl * left,
         scores=intact + (empty - intact) * left,
         intact=intact,
+        held_out=torch.arange(prompts),
         empty=empty,
         empty_kl=empty_kl,
         removed_kl=empty_kl * torch.tensor([[0.9], [0.01]]),

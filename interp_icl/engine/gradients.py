@@ -24,6 +24,7 @@ from interp_icl.models.anatomy import weight_like, windows
 from interp_icl.prompts.core import Prompts
 
 MAX_STEPS = 1000
+_EMBEDDING = "resid_pre", 0
 
 
 class Slopes(NamedTuple):
@@ -35,15 +36,27 @@ class Slopes(NamedTuple):
     gradients: dict[Place, Tensor]
 
 
-class _Tapping(Editor):
-    """Keeps the activation at some places, as a node of the autograd graph."""
+class Way(NamedTuple):
+    """Where gradients are averaged: at these shares of the way from a reference's embedding to the intact."""
 
-    def __init__(self, engine: Engine, batch: Batch, tapped: Sequence[Place]) -> None:
+    reference: Prompts
+    shares: list[float]
+
+
+class _Tapping(Editor):
+    """Keeps the activation at some places as a node of the autograd graph, and may start from an embedding."""
+
+    def __init__(
+        self, engine: Engine, batch: Batch, tapped: Sequence[Place], embedding: Tensor | None = None
+    ) -> None:
         super().__init__(engine.model, batch, engine.standing, [], Reads(tapped, "last", lambda *_: None))
         self.taps: dict[Place, Tensor] = {}
+        self.embedding = embedding
 
     def visit(self, place: Place, tensor: Tensor) -> Tensor:
         tensor = super().visit(place, tensor)
+        if place == _EMBEDDING and self.embedding is not None:
+            tensor = self.embedding.to(tensor)
         if self.kept.pop(place, None) is not None:
             tensor = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
             self.taps[place] = tensor
@@ -60,6 +73,7 @@ def backward(
     reads: Reads | None = None,
     *,
     journal: bool = False,
+    way: Way | None = None,
 ) -> Tensor:
     """The values [row, prompt, ...] that ``summarise`` makes of each batch. Parameters get no gradient.
 
@@ -70,27 +84,13 @@ def backward(
 
     def differentiate(piece: Piece, advance: Callable[[float], None]) -> Found:
         batch = Batch(prompts, piece.ids)
-        editor = _Tapping(engine, batch, places)
-        recomputed = () if engine.planner.keeps_all_blocks(batch.prompts) else model.blocks
-        blocks = {block: partial(checkpoint, block.forward, use_reentrant=False) for block in recomputed}
-        with torch.enable_grad(), replaced({**faster_forwards(engine.modules), **blocks}):
-            values = readout.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
-            editor.finish()
-            if not values.requires_grad:
-                raise ValueError("The metric is not differentiable.")
-            taps = dict(editor.taps)
-            with hooked(editor.hooks()):  # for the blocks that are computed again
-                gradients = torch.autograd.grad(values.sum(), [*taps.values()], materialize_grads=True)
+        if way is None:
+            slopes = _slopes(engine, batch, places, readout)
+        else:
+            slopes = _slopes_along(way, engine, batch, places, readout)
         advance(1)
-        require_finite(values, "The metric's values")
-        summary = summarise(
-            Slopes(
-                batch,
-                values.detach(),
-                {place: tap.detach().to(values.device) for place, tap in taps.items()},
-                {place: gradient.to(values.device) for place, gradient in zip(taps, gradients, strict=True)},
-            )
-        )
+        require_finite(slopes.values, "The metric's values")
+        summary = summarise(slopes)
         for part in (summary.values, *(summary.kept or {}).values()):
             require_finite(part, "The gradients")
         return summary._replace(values=summary.values.cpu())
@@ -101,10 +101,51 @@ def backward(
         prompts,
         map(Piece, batches),
         differentiate,
-        (places, about),
+        (places, about, way),
         metric=readout.identity,
         reads=reads,
         journal=journal,
+    )
+
+
+def _slopes(
+    engine: Engine, batch: Batch, places: Sequence[Place], readout: Readout, embedding: Tensor | None = None
+) -> Slopes:
+    model, editor = engine.model, _Tapping(engine, batch, places, embedding)
+    recomputed = () if engine.planner.keeps_all_blocks(batch.prompts) else model.blocks
+    blocks = {block: partial(checkpoint, block.forward, use_reentrant=False) for block in recomputed}
+    with torch.enable_grad(), replaced({**faster_forwards(engine.modules), **blocks}):
+        values = readout.compute(forward(editor, None), Scored(batch, weight_like(model).device))[0]
+        editor.finish()
+        if not values.requires_grad:
+            raise ValueError("The metric is not differentiable.")
+        taps = dict(editor.taps)
+        with hooked(editor.hooks()):  # for the blocks that are computed again
+            gradients = torch.autograd.grad(values.sum(), [*taps.values()], materialize_grads=True)
+    return Slopes(
+        batch,
+        values.detach(),
+        {place: tap.detach().to(values.device) for place, tap in taps.items()},
+        {place: gradient.to(values.device) for place, gradient in zip(taps, gradients, strict=True)},
+    )
+
+
+def _slopes_along(
+    way: Way, engine: Engine, batch: Batch, places: Sequence[Place], readout: Readout
+) -> Slopes:
+    """The intact run's values and activations, with the mean of the gradients on the way."""
+    tapped = [_EMBEDDING, *places]
+    intact, other = (_Tapping(engine, side, tapped) for side in (batch, Batch(way.reference, batch.ids)))
+    with replaced(faster_forwards(engine.modules)):
+        forward(other, None)
+        values = readout.compute(forward(intact, None), Scored(batch, weight_like(engine.model).device))[0]
+    start, end = (side.taps[_EMBEDDING].detach() for side in (other, intact))
+    means: dict[Place, Tensor] = {}
+    for share in way.shares:
+        gradients = _slopes(engine, batch, tapped, readout, start.lerp(end, share)).gradients
+        means = {place: means.get(place, 0) + gradients[place] / len(way.shares) for place in places}
+    return Slopes(
+        batch, values, {place: intact.taps[place].detach().to(values.device) for place in places}, means
     )
 
 
@@ -118,8 +159,10 @@ def require_smooth(metric: Metric) -> None:
         raise ValueError(f"The metric {metric.name} has no useful gradient. Use logprob, prob or logit_diff.")
 
 
-def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: Metric) -> Tensor:
-    """Estimate a sweep over single heads from one backward pass [1 + head, prompt].
+def first_order(
+    engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric: Metric, way: Way | None = None
+) -> Tensor:
+    """Estimate a sweep over single heads from gradients [1 + head, prompt].
 
     Each edit covers a whole layer and gives one row for each of its heads. Row 0 is the exact metric.
     """
@@ -143,7 +186,9 @@ def first_order(engine: Engine, prompts: Prompts, edits: Sequence[Edit], metric:
         [for_version] = fitted([edits], prompts, version)
         engine.check(version, for_version)
         places = [edit.place for edit in for_version]
-        return backward(engine, version, places, readout, partial(estimates, for_version), for_version)[0].T
+        answered = way and way._replace(reference=way.reference.answering(version))
+        summarise = partial(estimates, for_version)
+        return backward(engine, version, places, readout, summarise, for_version, way=answered)[0].T
 
     return metric.measure(run, prompts)
 
@@ -227,15 +272,14 @@ def _same_tokens(prompts: Prompts, version: Prompts) -> Tensor:
 
 def query_sensitivities(engine: Engine, prompts: Prompts) -> tuple[Tensor, Tensor]:
     """A small model's predictions [prompt], and their gradients with respect to the query [prompt, dim]."""
-    place = "resid_pre", 0
     reading = engine.model.embed.original_component.weight.detach()[
         :, : engine.model.original_model.reader.dim
     ]
 
     def joined(slopes: Slopes) -> Found:
-        at_query = slopes.gradients[place][slopes.batch.select("last")]
+        at_query = slopes.gradients[_EMBEDDING][slopes.batch.select("last")]
         return Found(torch.column_stack([slopes.values, at_query @ reading])[None])
 
     prediction = Readout("prediction", lambda outputs, _: outputs.whole[..., 0])
-    columns = backward(engine, prompts, [place], prediction, joined)[0].double()
+    columns = backward(engine, prompts, [_EMBEDDING], prediction, joined)[0].double()
     return columns[:, 0], columns[:, 1:]

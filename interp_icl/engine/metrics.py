@@ -107,9 +107,7 @@ class Metric:
         if len(numbers) > 1 and not self._may_give_several:
             raise _several_numbers(self.name)
         if self.rate and len(outside := numbers[(numbers < 0) | (numbers > 1)]):
-            raise ValueError(
-                f"The metric {self.name} is said to be a rate, but gave {outside[0]:g}."
-            )
+            raise ValueError(f"The metric {self.name} is said to be a rate, but gave {outside[0]:g}.")
         return numbers
 
 

@@ -182,8 +182,9 @@ KL = Readout("kl", _kl, needs_intact=True)
 SQUARED_DISTANCE = Readout("squared distance", _squared_distance, needs_intact=True)
 SQUARED_ERROR = Readout("squared_error", _squared_error)
 # These give [variant, prompt, scored position, ...].
-EACH_SQUARED_DISTANCE = Readout("squared distance", _squared_distance, needs_intact=True)
-SQUARED_ERROR = Readout("each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square()))
+EACH_SQUARED_ERROR = Readout(
+    "each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square())
+)
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
 EACH_MISS = Readout("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))

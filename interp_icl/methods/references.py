@@ -64,6 +64,18 @@ def corrupted_run(prompts: Prompts, given: Prompts | None, seed: int) -> Prompts
     return replace(others, settings=prompts.settings | {"control": OWN_REFERENCE})
 
 
+def lined_up_reference(prompts: Prompts, given: Prompts | None, seed: int) -> Prompts:
+    """The other run of an analysis that needs a counterpart of every token."""
+    if given is not None:
+        return corrupted_run(prompts, given, seed)
+    if prompts.shots.min() < 1:
+        raise ValueError(
+            "Prompts without demonstrations have no labels to make random. Pass reference=, with a corrupted "
+            "version of each prompt that has as many tokens."
+        )
+    return prompts.aligned_random_labels(seed)
+
+
 def with_wrong_labels(prompts: Prompts, seed: int) -> Prompts:
     """The labels shuffled or, where a prompt has only one, replaced by a wrong one."""
     return prompts.corrupted(corruption.SHUFFLED if prompts.shots.min() > 1 else corruption.WRONG, seed)

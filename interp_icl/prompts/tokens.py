@@ -24,6 +24,7 @@ from interp_icl.prompts.schemes import causal
 from interp_icl.prompts.templates import Piece
 
 _ANY_LENGTH = 2**31  # the engine checks a length against the model
+_REPEATED = 25
 
 # A token that spans several pieces takes the role that comes latest here.
 _PRIORITY = np.zeros(len(Role), dtype=np.int64)
@@ -173,7 +174,8 @@ class TokenOrigin(Origin):
         return [Item((), context.tolist(), answer) for context, answer in zip(contexts, answers, strict=True)]
 
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, torch.Tensor]:
-        prompts = repeated_prompts(model, len(like), seed=seed)
+        length = min(_REPEATED, (model.cfg.n_ctx - 1) // 2)
+        prompts = repeated_prompts(model, len(like), length, seed)
         index = torch.arange(prompts.roles.shape[1])
         return prompts, (index - (len(index) // 2 - 1)).where(prompts.scored, -1)
 
@@ -309,7 +311,7 @@ def token_prompts(model: Any, tokens: Sequence[Any], targets: Sequence[Any]) -> 
     return marked(sequences, TokenOrigin(model.tokenizer), model.cfg.n_ctx)
 
 
-def repeated_prompts(model: Any, n: int = 16, length: int = 25, seed: int = 0) -> Prompts:
+def repeated_prompts(model: Any, n: int = 16, length: int = _REPEATED, seed: int = 0) -> Prompts:
     """BOS, then ``length`` distinct random tokens twice over. The repeat is scored, from its second token."""
     tokenizer, rng = model.tokenizer, np.random.default_rng(whole_number("seed", seed, 0))
     special = [] if tokenizer is None else tokenizer.all_special_ids

@@ -12,29 +12,24 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 from interp_icl.results import edge_findings, edge_pictures
 from interp_icl.results.base import interval_note
-from interp_icl.results.columns import Columns, Summary, frame_of
-from interp_icl.results.edges import PRINTED_EDGES, OverEdges
+from interp_icl.results.columns import Summary, frame_of
+from interp_icl.results.edges import PRINTED_EDGES, CircuitRuns
 from interp_icl.results.mib import MIB_SHARES, write_mib
-from interp_icl.results.statistics import clear_ratio
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
 from interp_icl.views.pages import Section
 from interp_icl.views.tables import as_text
 
-_ROUNDING = {"KL": 1e-5, "squared distance": 1e-9}  # what two runs may differ by in floating point alone
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class EdgeCircuit(OverEdges):
+class EdgeCircuit(CircuitRuns):
     """Edges in the order of a search. The circuit is the first ``size``, and all values are held out.
-
-    For a model that predicts numbers, every KL is the squared distance from the intact prediction.
 
     Attributes:
         ranking: The numbers of edges in ``graph``, the best first.
         ranking_roles: After a search by role, the place in ``roles`` of the tokens at which each one counts.
         kl, scores: The KL from the intact model and the metric, for each of ``rankings`` cut at ``sizes``.
-        intact, empty: The metric with all edges and with none.
+        held_out: The numbers of the prompts that all of these values are of.
         removed_kl, removed_scores: Of the model without the circuit, and without as many random edges.
         effects: The metric with one of the first edges cut from the circuit, minus the circuit's metric.
         estimates: EAP-IG's effects of the first ranked edges, split by role.
@@ -46,7 +41,7 @@ class EdgeCircuit(OverEdges):
         **dict.fromkeys(("ranking", "ranking_roles"), ("rank",)),
         "sizes": ("size",),
         **dict.fromkeys(("kl", "scores"), ("ranking", "size", "prompt")),
-        **dict.fromkeys(("intact", "empty", "empty_kl"), ("prompt",)),
+        **dict.fromkeys(("intact", "empty", "empty_kl", "held_out"), ("prompt",)),
         **dict.fromkeys(("removed_kl", "removed_scores"), ("removed", "prompt")),
         "effects": ("circuit edge", "effect prompt"),
         "effect_queries": ("effect prompt",),
@@ -60,9 +55,7 @@ class EdgeCircuit(OverEdges):
     rankings: list[str]
     kl: Tensor
     scores: Tensor
-    intact: Tensor
-    empty: Tensor
-    empty_kl: Tensor
+    held_out: Tensor
     removed_kl: Tensor
     removed_scores: Tensor
     effects: Tensor | None = None
@@ -88,34 +81,6 @@ class EdgeCircuit(OverEdges):
             return names
         roles = self.ranking_roles[:k].tolist()
         return [f"{name}@{self.roles[role]}" for name, role in zip(names, roles, strict=True)]
-
-    @property
-    def distance(self) -> str:
-        """What ``kl`` holds."""
-        return str(self.settings.get("distance", "KL"))
-
-    @property
-    def has_circuit(self) -> bool:
-        """Whether the reference changes the model's prediction at all."""
-        return float(self.empty_kl.double().mean()) > _ROUNDING[self.distance]
-
-    def _share(self, part: Tensor, whole: Tensor) -> Tensor:
-        """Terms [..., prompt] of a ratio of means, which are NaN if there is nothing to explain."""
-        terms = clear_ratio(part, whole, self.queries)
-        return terms if self.has_circuit else terms * torch.nan
-
-    def _faithfulness(self, scores: Tensor) -> Tensor:
-        return self._share(scores.double() - self.empty, self.intact.double() - self.empty)
-
-    def _measured(self, kl: Tensor, scores: Tensor) -> Columns:
-        """Of runs [run, ..., prompt]. Each run's KL is also compared with the first run's."""
-        numbers = Summary(self.queries)
-        distances = numbers.level(kl, "kl", "kl_")
-        distances["kl_low"] = distances["kl_low"].clamp(min=0)
-        removed = numbers.level(self._share(self.empty_kl - kl, self.empty_kl), "kl_removed", "kl_removed_")
-        removed["kl_removed_high"] = removed["kl_removed_high"].clamp(max=1)
-        faithfulness = numbers.level(self._faithfulness(scores), "faithfulness", "faithfulness_")
-        return distances | removed | faithfulness | numbers.differences(kl, 0)
 
     def curve(self) -> pd.DataFrame:
         """A row for each ranking and size.

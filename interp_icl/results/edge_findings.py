@@ -87,7 +87,8 @@ def _ends(circuit: EdgeCircuit, has_faithfulness: bool) -> str:
     if not has_faithfulness:
         return (
             f"{kl} There is no faithfulness, because {metric} does not clearly differ between the intact "
-            f"model ({intact:.3g}) and the empty circuit ({empty:.3g})."
+            f"model ({intact:.3g}) and the empty circuit ({empty:.3g}). So the circuit keeps the model's "
+            "output, but nothing shows that this output solves a task."
         )
     scale = f"{kl} Faithfulness is 0 at the empty circuit's {metric} ({empty:.3g}), and 1 at the intact "
     scale += f"model's ({intact:.3g})."
@@ -98,13 +99,8 @@ def _ends(circuit: EdgeCircuit, has_faithfulness: bool) -> str:
 
 def _search_notes(circuit: EdgeCircuit) -> list[str]:
     settings = circuit.settings
-    notes = []
-    if "searched_on" in settings:
-        notes.append(f"The search used {settings['searched_on']} other prompts.")
-    if settings.get("chosen", "given") != "given":
-        aim = f"{settings['chosen']}, on {settings['chosen_on']} more prompts"
-        missed = f"The size was meant to be {aim}, but no size that was tried reached that."
-        notes.append(f"The size is {aim}." if settings["reached"] else missed)
-    if settings.get("overlap") is not None:
-        notes.append(f"A second search shares {settings['overlap']:.0%} of the edges.")
-    return [" ".join(notes)] if notes else []
+    searched = f"The search used {settings['searched_on']} other prompts."
+    if "chosen_on" not in settings:
+        return [searched]
+    aim = f"{settings['removes']:.0%} of the empty circuit's {circuit.distance}"
+    return [f"{searched} The size is the smallest tried that removes {aim} on {settings['chosen_on']} more."]

@@ -6,19 +6,23 @@ from pathlib import Path
 from typing import ClassVar
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.results.base import Result
-from interp_icl.results.columns import Summary, frame_of
+from interp_icl.results.columns import Columns, Summary, frame_of
 from interp_icl.results.graph import Graph
 from interp_icl.results.heads import reference_name
 from interp_icl.results.mib import write_mib
+from interp_icl.results.statistics import clear_ratio
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
 
 PRINTED_EDGES = 10
 _DRAWN_EDGES = 20
+ROUNDING = {"KL": 1e-5, "squared distance": 1e-9}
+"""What two runs may differ by in floating point alone."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -54,6 +58,49 @@ class OverEdges(Result):
         if reference := self._described("reference"):
             notes.append(f"A cut edge carries its value from {reference_name(reference)}.")
         return notes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CircuitRuns(OverEdges):
+    """Runs of circuits, measured on the scale from the empty circuit to the intact model.
+
+    For a model that predicts numbers, every KL is the squared distance from the intact prediction.
+
+    Attributes:
+        intact, empty: The metric with all edges and with none.
+    """
+
+    intact: Tensor
+    empty: Tensor
+    empty_kl: Tensor
+
+    @property
+    def distance(self) -> str:
+        """What ``kl`` holds."""
+        return str(self.settings.get("distance", "KL"))
+
+    @property
+    def has_circuit(self) -> bool:
+        """Whether the reference changes the model's prediction at all."""
+        return float(self.empty_kl.double().mean()) > ROUNDING[self.distance]
+
+    def _share(self, part: Tensor, whole: Tensor) -> Tensor:
+        """Terms [..., prompt] of a ratio of means, which are NaN if there is nothing to explain."""
+        terms = clear_ratio(part, whole, self.queries)
+        return terms if self.has_circuit else terms * torch.nan
+
+    def _faithfulness(self, scores: Tensor) -> Tensor:
+        return self._share(scores.double() - self.empty, self.intact.double() - self.empty)
+
+    def _measured(self, kl: Tensor, scores: Tensor) -> Columns:
+        """Of runs [run, ..., prompt]. Each run's KL is also compared with the first run's."""
+        numbers = Summary(self.queries)
+        distances = numbers.level(kl, "kl", "kl_")
+        distances["kl_low"] = distances["kl_low"].clamp(min=0)
+        removed = numbers.level(self._share(self.empty_kl - kl, self.empty_kl), "kl_removed", "kl_removed_")
+        removed["kl_removed_high"] = removed["kl_removed_high"].clamp(max=1)
+        faithfulness = numbers.level(self._faithfulness(scores), "faithfulness", "faithfulness_")
+        return distances | removed | faithfulness | numbers.differences(kl, 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -29,6 +29,8 @@ OPTIONS = {
     "patch_layers": {},
     "patch_heads": {},
     "patch_paths": {"heads": HEADS},
+    "evaluate_circuit": {"edges": ["input->a1.h2<v>", "a1.h2->logits"]},
+    "find_circuit": {"size": 3, "iterations": 2},
     "keep_heads": {"heads": HEADS, "draws": 2},
     "prune_heads": {"draws": 2},
     "head_shares": {},

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -15,7 +16,7 @@ from interp_icl.engine.calls import RunOptions
 from interp_icl.engine.edges.network import Network
 from interp_icl.engine.edges.pairs import PairBatch, Pairs
 from interp_icl.engine.edges.running import Circuit, Run
-from interp_icl.engine.edges.scoring import token_scores
+from interp_icl.engine.edges.scoring import token_scores, writers_changes
 from interp_icl.engine.finite import require_finite
 from interp_icl.engine.gradients import require_smooth, weighted_passes
 from interp_icl.engine.jobs.dispatch import Found, Piece
@@ -41,9 +42,21 @@ class Estimates(NamedTuple):
     by_role: Tensor
 
 
+class Runs(NamedTuple):
+    """Some runs of the graph: what gives their final streams on a batch, and what tells them from others."""
+
+    finals: Callable[[PairBatch], Iterator[Tensor]]
+    number: int
+    about: Any
+
+
 def distance_from_intact(prompts: Prompts) -> Readout:
     """What a circuit should keep small."""
     return readouts.SQUARED_DISTANCE if prompts.output == "number" else readouts.KL
+
+
+def distance_name(prompts: Prompts) -> str:
+    return "squared distance" if prompts.output == "number" else "KL"
 
 
 class EdgeEngine:
@@ -85,8 +98,8 @@ class EdgeEngine:
         )
         if not gap <= TOLERANCE[weight_like(model).dtype]:
             raise UnsupportedError(
-                f"Run as a graph of edges, {name} differs from its own forward pass by {gap:.1e} (relative), so "
-                "its circuits would be wrong. Use patch_paths."
+                f"Run as a graph of edges, {name} differs from its own forward pass by {gap:.1e} (relative), "
+                "so its circuits would be wrong. Use patch_paths."
             )
 
     def circuit(self, weights: Tensor) -> Circuit:
@@ -99,8 +112,8 @@ class EdgeEngine:
         states = (pairs.live.sum(1) + 2 * pairs.prompts.lengths) * planner.width * len(self.graph.heads)
         return planner.item * states + pairs.prompts.scored.sum(1) * planner.output_bytes // 4
 
-    def batches(self, pairs: Pairs, rows: int = _ROWS) -> list[Tensor]:
-        """A backward pass holds about half of each block's insides, and a run holds every writer's change."""
+    def batches(self, pairs: Pairs) -> list[Tensor]:
+        """A backward pass holds about half of each block's insides, and a run every writer's change."""
         planner, lengths = self.engine.planner, pairs.prompts.lengths
         insides = len(self.graph.heads) * planner.token_bytes // 2
         changes = len(self.graph.writers) * planner.width * planner.item
@@ -109,21 +122,16 @@ class EdgeEngine:
             + pairs.live.sum(1) * changes
             + pairs.prompts.scored.sum(1) * planner.output_bytes
         )
-        on_cpu = [(pairs.live.sum(1), rows)] if weight_like(self.engine.model).is_cpu else []
+        on_cpu = [(pairs.live.sum(1), _ROWS)] if weight_like(self.engine.model).is_cpu else []
         return list(
             planner.batches(pairs.prompts, [(memory + self.reference_bytes(pairs), planner.budget), *on_cpu])
         )
 
-    def estimates(self, pairs: Pairs, metric: Metric | Readout, steps: int) -> Estimates:
-        """EAP-IG. Prompts are summed in a few groups of queries, so memory does not grow with their number."""
-        if isinstance(metric, Readout):
-            passes = [(pairs.prompts, metric, torch.ones(len(pairs)))]
-        else:
-            if (
-                metric.identity != KL.identity
-            ):  # its gradient is zero only at the intact run, which is no step
-                require_smooth(metric)
-            passes = weighted_passes(self.engine, pairs.prompts, metric)
+    def estimates(self, pairs: Pairs, metric: Metric, steps: int) -> Estimates:
+        """EAP-IG. Prompts are summed in a few groups of queries, so that memory does not grow with them."""
+        if metric.identity != KL.identity:  # its gradient is zero only at the intact run, which is no step
+            require_smooth(metric)
+        passes = weighted_passes(self.engine, pairs.prompts, metric)
         group = pairs.prompts.queries.unique(return_inverse=True)[1] % MAX_GROUPS
         counts = group.bincount()
         sums = torch.zeros(len(counts) + len(pairs.roles), len(self.graph), dtype=torch.float64)
@@ -149,72 +157,67 @@ class EdgeEngine:
         terms = ratio_terms(sums[: len(counts)].T, counts.double())
         return Estimates(terms.float(), (sums[len(counts) :] / len(pairs)).float())
 
-    def measure(
-        self,
-        pairs: Pairs,
-        metric: Metric,
-        finals: Callable[[PairBatch], Iterator[Tensor]],
-        count: int,
-        about: Any,
-    ) -> tuple[Tensor, Tensor]:
-        """The metric, and the distance from the intact model, for each of ``count`` final streams [.., prompt]."""
-        apart = distance_from_intact(pairs.prompts)
-        distances = []
+    def runs(self, masks: Sequence[Tensor]) -> Runs:
+        """Of circuits that are each a mask [role or 1, edge]."""
 
+        def finals(batch: PairBatch) -> Iterator[Tensor]:
+            for mask in masks:
+                yield batch.intact_final if mask.all() else Run(batch, self.circuit(mask)).final
+
+        return Runs(finals, len(masks), masks)
+
+    def direct_effects(self, pair: Pairs, writers: Tensor) -> Tensor:
+        """What each writer's change adds to the outputs at one pair's first scored token [writer, output]."""
+        with self.ready():
+            batch = PairBatch(self.network, pair, torch.tensor([0]))
+            changes = writers_changes(batch)[batch.rows.scored][0, writers]
+            intact = batch.intact_final[:1]
+            outputs = self.network.outputs(torch.cat([intact, intact - changes])).whole[0]
+        return (outputs[0] - outputs[1:]).cpu()
+
+    def cuts(self, mask: Tensor, places: Tensor) -> Runs:
+        """Of a circuit, and then of it without each edge at these ``places`` in the flattened mask."""
+        roles, edges = places // len(self.graph), places % len(self.graph)
+        cut = torch.column_stack([roles, self.graph.ends[edges]]).tolist()
+
+        def finals(batch: PairBatch) -> Iterator[Tensor]:
+            run = Run(batch, self.circuit(mask))
+            yield run.final
+            yield from (run.without(*edge) for edge in cut)
+
+        return Runs(finals, 1 + len(cut), (mask, places))
+
+    def measure(self, pairs: Pairs, metric: Metric, runs: Runs) -> tuple[Tensor, Tensor]:
+        """The metric and the distance from the intact model, each [run, prompt]."""
+        if (readout := metric.readout(pairs.prompts)) is None:
+            return self.scores(pairs, metric, runs), self.distances(pairs, runs)
+        scores, distances = self._read(pairs, [readout, distance_from_intact(pairs.prompts)], runs)
+        return scores, distances
+
+    def distances(self, pairs: Pairs, runs: Runs) -> Tensor:
+        return self._read(pairs, [distance_from_intact(pairs.prompts)], runs)[0]
+
+    def scores(self, pairs: Pairs, metric: Metric, runs: Runs) -> Tensor:
         def run(version: Prompts, readout: Readout) -> Tensor:
-            is_given = torch.equal(version.targets, pairs.prompts.targets)
-            both = self._read(
-                pairs.answered_as(version), [readout, apart] if is_given else [readout], finals, count, about
-            )
-            distances.extend(both[1:])
-            return both[0]
-
-        scores = metric.measure(run, pairs.prompts)
-        return scores, distances[0] if distances else self.distances(pairs, finals, count, about)
-
-    def distances(
-        self, pairs: Pairs, finals: Callable[[PairBatch], Iterator[Tensor]], count: int, about: Any
-    ) -> Tensor:
-        return self._read(pairs, [distance_from_intact(pairs.prompts)], finals, count, about)[0]
-
-    def scores(
-        self,
-        pairs: Pairs,
-        metric: Metric,
-        finals: Callable[[PairBatch], Iterator[Tensor]],
-        count: int,
-        about: Any,
-    ) -> Tensor:
-        def run(version: Prompts, readout: Readout) -> Tensor:
-            return self._read(pairs.answered_as(version), [readout], finals, count, about)[0]
+            return self._read(pairs.answered_as(version), [readout], runs)[0]
 
         return metric.measure(run, pairs.prompts)
 
-    def _read(
-        self,
-        pairs: Pairs,
-        wanted: Sequence[Readout],
-        finals: Callable[[PairBatch], Iterator[Tensor]],
-        count: int,
-        about: Any,
-    ) -> Sequence[Tensor]:
+    def _read(self, pairs: Pairs, wanted: Sequence[Readout], runs: Runs) -> Sequence[Tensor]:
         readout = readouts.together(wanted)
-        held = max(1, self.engine.planner.output_rows // 2)
+        rows_at_once = self.engine.planner.output_rows // 2
 
         def read(piece: Piece, advance: Callable[[float], None]) -> Found:
             with self.ready():
                 batch = PairBatch(self.network, pairs, piece.ids)
-                streams = []
-                for final in finals(batch):
-                    streams.append(final)
-                    advance(1 / count)
-                some = torch.stack(streams).split(max(1, held // len(streams[0])))
-                values = torch.cat([batch.measured(readout, part) for part in some]).cpu()
-            require_finite(values, "The metric's values")
-            return Found(values)
+                finals, values = runs.finals(batch), []
+                while some := list(islice(finals, max(1, rows_at_once // len(batch.final)))):
+                    values.append(batch.measured(readout, torch.stack(some)).cpu())
+                    advance(len(some) / runs.number)
+            require_finite(torch.cat(values), "The metric's values")
+            return Found(torch.cat(values))
 
-        pieces = [Piece(ids, torch.arange(count)) for ids in self.batches(pairs)]
-        job = "circuits", pairs.reference, pairs.roles, about
-        return self.engine.run(
-            pairs.prompts, pieces, read, job, metric=readout.identity, journal=True
-        ).unbind(-1)
+        pieces = [Piece(ids, torch.arange(runs.number)) for ids in self.batches(pairs)]
+        job = "circuits", pairs.reference, pairs.roles, runs.about
+        values = self.engine.run(pairs.prompts, pieces, read, job, metric=readout.identity, journal=True)
+        return values.unbind(-1)

@@ -157,9 +157,8 @@ class Network:
             )
             needed = rows.scored if layer is self.layers[-1] else slice(None)
             middle = stream[needed] + layer.write(z[:, needed])
-            mlp_input = (stream[needed] if self.graph.is_parallel else middle)[
-                :
-            ]  # a node of its own for autograd
+            before_mlp = stream[needed] if self.graph.is_parallel else middle
+            mlp_input = before_mlp.view_as(before_mlp)  # a node of its own for autograd
             mlp_output = layer.mlp(mlp_input) if self.graph.has_mlps else torch.zeros_like(middle)
             traces.append(Trace(stream, qkv, positioned[1:], z, mlp_input, mlp_output))
             stream = middle + mlp_output

@@ -28,10 +28,9 @@ class Pairs:
     """
 
     def __init__(self, prompts: Prompts, reference: Prompts, roles: list[str] | None = None) -> None:
-        _require_lined_up(prompts, reference)
+        require_lined_up(prompts, reference)
         self.prompts, self.reference = prompts, reference
         differs = (prompts.inputs != reference.inputs).reshape(*prompts.roles.shape, -1).any(2) & prompts.real
-        self.differ = bool(differs.any())
         self.live = downstream(prompts, differs) | prompts.scored
         kinds = {"text": prompts.real}
         if prompts.shots.any():
@@ -53,6 +52,10 @@ class Pairs:
     def __getitem__(self, ids: Tensor) -> "Pairs":
         return Pairs(self.prompts[ids], self.reference[ids], self.roles)
 
+    def spread(self, most: int) -> "Pairs":
+        """At most so many, from all over, since a file may be sorted."""
+        return self[torch.linspace(0, len(self) - 1, min(most, len(self))).round().long()]
+
     def answered_as(self, version: Prompts) -> "Pairs":
         """The pairs for a version of the prompts that has other answers."""
         return (
@@ -71,7 +74,7 @@ def _in_order(names: list[str], kind: Tensor, live: Tensor) -> list[str]:
     return [names[number] for number in present]
 
 
-def _require_lined_up(prompts: Prompts, reference: Prompts) -> None:
+def require_lined_up(prompts: Prompts, reference: Prompts) -> None:
     width = min(prompts.roles.shape[1], reference.roles.shape[1])
     apart = prompts.lengths != reference.lengths
     for name in ("roles", "demos"):
@@ -79,9 +82,9 @@ def _require_lined_up(prompts: Prompts, reference: Prompts) -> None:
     if numbers := apart.nonzero()[:, 0].tolist():
         listed = ", ".join(map(str, numbers[:_SHOWN])) + (", ..." if len(numbers) > _SHOWN else "")
         raise ValueError(
-            f"The tokens of {len(numbers)} pairs do not line up with their reference: numbers {listed}, counted "
-            "from 0. An edge carries a value from the same token of the other run, so both need the same "
-            "number of tokens in each part. Leave those pairs out, or change their words."
+            f"The tokens of {len(numbers)} pairs do not line up with their reference: numbers {listed}, "
+            "counted from 0. An edge carries a value from the same token of the other run, so both need the "
+            "same number of tokens in each part. Leave those pairs out, or change their words."
         )
 
 

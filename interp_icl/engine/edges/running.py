@@ -131,9 +131,7 @@ class Run:
                 self._mlp(layer, first + count)
         logits, scored = np.array([len(is_due) - 1]), self.batch.rows.scored
         final = (
-            self._read(logits, 1, self.batch.final, scored)[0]
-            .clone()
-            .requires_grad_(self._is_differentiable)
+            self._read(logits, 1, self.batch.final, scored)[0].clone().requires_grad_(self._is_differentiable)
         )
         self._note(_Step(None, logits, scored, final, final))
         return final

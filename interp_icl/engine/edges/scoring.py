@@ -1,4 +1,4 @@
-"""EAP-IG: each edge's effect, estimated from gradients on the way from the reference's embedding to the intact.
+"""EAP-IG: each edge's effect, estimated from gradients between the reference's embedding and the intact one.
 
 The writers' changes are the same at every step, so the gradients are added up first, in the heads' own
 spaces, and are taken to the width of the stream only once.
@@ -46,7 +46,7 @@ def token_scores(
         factors: The weight of each prompt's readout.
     """
     network, rows = batch.network, batch.rows
-    changes = _changes(batch)
+    changes = writers_changes(batch)
     at_heads = [_HeadGradients(layer) for layer in network.layers]
     at_streams: list[Tensor | int] = [0] * (1 + len(network.layers) * network.graph.has_mlps)
     for share in steps_toward_intact(steps):
@@ -77,7 +77,7 @@ def token_scores(
     yield against(at_streams[-1], changes.shape[1])
 
 
-def _changes(batch: PairBatch) -> Tensor:
+def writers_changes(batch: PairBatch) -> Tensor:
     """Each writer's intact output minus that in the reference run [row, writer, width]."""
     network = batch.network
     batch.intact_final, traces = network.forward(batch.between(1), batch.rows, batch.given)

@@ -113,7 +113,33 @@ class Table:
         if self._path is not None and self._unsaved and start - self._started >= _LEAST_SECONDS:
             self._unsaved = False
             write_tensors(self._path, {"values": self.values, "done": self.done})
-            self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _SLOWDOWN)
+            self._due = _next_save(start)
+
+
+class Snapshot:
+    """The state of a job that goes step by step, in one process. Given a ``key``, an open journal keeps it."""
+
+    def __init__(self, key: Callable[[], str] | None) -> None:
+        self._path: Path | None = None
+        self._due = time.monotonic() + _LEAST_SECONDS
+        if key is not None and (journal := _journal.get()) is not None:
+            self._path = journal.folder / f"search-{key()}.safetensors"
+            journal.used.add(self._path)
+
+    def earlier(self) -> dict[str, Tensor]:
+        """What a stopped run left, if anything."""
+        return read_tensors(self._path) if self._path is not None and self._path.exists() else {}
+
+    def keep(self, state: dict[str, Tensor], *, is_final: bool = False) -> None:
+        start = time.monotonic()
+        if self._path is not None and (is_final or start >= self._due):
+            write_tensors(self._path, state)
+            self._due = _next_save(start)
+
+
+def _next_save(start: float) -> float:
+    """When to save again, after a save that began at ``start``."""
+    return start + max(_LEAST_SECONDS, (time.monotonic() - start) / _SLOWDOWN)
 
 
 def _padded(values: Tensor, count: int) -> Tensor:

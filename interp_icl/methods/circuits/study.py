@@ -34,7 +34,7 @@ _HEADS_SHOWN = 6
 def study_circuit(
     model: TransformerBridge, prompts: Prompts, top: int = 6, **options: Unpack[AblationOptions]
 ) -> Report:
-    """Every circuit analysis as one report. ``interp-icl circuits`` is this.
+    """The analyses of heads and their paths as one report, as ``interp-icl circuits`` gives after its edges.
 
     The ``top`` heads are ranked on half of the queries. All that depends on them uses the other half.
 

@@ -9,10 +9,12 @@ from transformer_lens import TransformerBridge
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.calls import analysis
-from interp_icl.engine.gradients import first_order
+from interp_icl.engine.edges.pairs import require_lined_up
+from interp_icl.engine.gradients import Way, first_order, steps_toward_intact
 from interp_icl.engine.runner import Engine
 from interp_icl.methods.heads.ablator import AblationOptions, Ablator
 from interp_icl.methods.heads.naming import checked_heads, head_grid
+from interp_icl.methods.references import lined_up_reference
 from interp_icl.models.agreement import TOLERANCE
 from interp_icl.models.anatomy import weight_like
 from interp_icl.prompts.core import Prompts, split_queries
@@ -56,15 +58,25 @@ def estimate_heads(
     *,
     heads: Iterable[Head] | None = None,
     check: int = 10,
+    steps: int | None = None,
     **options: Unpack[AblationOptions],
 ) -> HeadEffects:
     """Estimate ``ablate_heads`` from one backward pass (attribution patching).
 
     The estimate is linear, so it can miss or misjudge a head with a large effect. The ``check`` heads
     that it ranks highest are also ablated exactly, and stored in ``checked``.
+
+    Args:
+        steps: In place of the gradient at the intact run, average this many as ``score_edges`` does. A given
+            reference must then line up with the prompts.
     """
     ablator = Ablator.of(model, prompts, **options)
-    return estimated_effects(ablator, checked_heads(model, heads), whole_number("check", check, 0))
+    way = None
+    if steps is not None:
+        start = lined_up_reference(ablator.prompts, options.get("reference"), ablator.seed)
+        require_lined_up(ablator.prompts, start)
+        way = Way(start, steps_toward_intact(steps))
+    return estimated_effects(ablator, checked_heads(model, heads), whole_number("check", check, 0), way)
 
 
 @analysis
@@ -150,11 +162,13 @@ def exact_effects(ablator: Ablator, heads: Sequence[Head]) -> HeadEffects:
     )
 
 
-def estimated_effects(ablator: Ablator, heads: Sequence[Head], check: int) -> HeadEffects:
+def estimated_effects(
+    ablator: Ablator, heads: Sequence[Head], check: int, way: Way | None = None
+) -> HeadEffects:
     engine = Engine(ablator.model, **ablator.options)
     layers = {layer for layer, _ in heads}
     covered = [head for head in ablator.all_heads if head[0] in layers]
-    rows = first_order(engine, ablator.prompts, ablator.edits(covered), ablator.metric)
+    rows = first_order(engine, ablator.prompts, ablator.edits(covered), ablator.metric, way)
     estimates = rows[1:] - rows[0]
     values = head_grid(ablator.model, heads, estimates[[covered.index(head) for head in heads]])
     top = most_harmful(values, bool(ablator.metric.lower_is_better))[:check]
@@ -163,7 +177,9 @@ def estimated_effects(ablator: Ablator, heads: Sequence[Head], check: int) -> He
         baseline=rows[0].clone(),
         checked=exact_effects(ablator, top).values if top else torch.full_like(values, torch.nan),
         queries=ablator.prompts.queries,
-        settings=ablator.settings(engine.describe(ablator.prompts)) | {"estimate": "first order"},
+        settings=ablator.settings(engine.describe(ablator.prompts))
+        | {"estimate": "first order"}
+        | ({"steps": len(way.shares)} if way else {}),
     )
 
 
