@@ -1,6 +1,7 @@
 """Circuits of edges on GPT-2: quality and speed against plain EAP-IG, and two published answers.
 
-python benchmarks/edges.py [--task FILE_OR_NAME ...] [--indirect-objects FILE] [--greater-than FILE] [--memory]
+python benchmarks/edges.py [--task FILE_OR_NAME ...] [--indirect-objects FILE] [--greater-than FILE]
+                           [--memory] [--out DIR]
 
 The two files of texts are those of github.com/hannamw/EAP-IG, with the names spelt out.
 """
@@ -46,10 +47,8 @@ def quality(circuit: icl.EdgeCircuit) -> dict[str, str]:
     matching = np.exp(np.interp(-ours[200], -theirs.cummin(), np.log(kl.index)))
     return {
         "KL with no edges": f"{circuit.empty_kl.mean():.2f}",
-        **{
-            f"KL at {size}, ours and EAP-IG's": f"{ours[size]:.3f}, {theirs[size]:.3f} ({ours[size] / theirs[size]:.2f})"
-            for size in (200, 500)
-        },
+        **{f"KL at {size} edges": f"{ours[size]:.3f}" for size in (200, 500)},
+        **{f"Over EAP-IG's at {size}": f"{ours[size] / theirs[size]:.2f}" for size in (200, 500)},
         "EAP-IG edges that match our 200": f"{matching:,.0f}",
         "Default size": f"{circuit.size:,}",
     }
@@ -123,7 +122,7 @@ def greater_than(model: Any, path: Path) -> str:
     intact = icl.evaluate(model, prompts, metric=given["metric"]).values.mean()
     edges = icl.score_edges(model, prompts, **given).top(200)
     kept = icl.evaluate_circuit(model, prompts, edges, **given).values.mean()
-    return f"Greater-than, {len(prompts)} pairs: {intact:.4f} intact, and {kept:.4f} with EAP-IG's best 200 edges."
+    return f"Greater-than, {len(prompts)} pairs: {intact:.4f} intact, {kept:.4f} with EAP-IG's 200 edges."
 
 
 def memory() -> str:

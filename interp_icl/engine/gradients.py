@@ -44,7 +44,7 @@ class Way(NamedTuple):
 
 
 class _Tapping(Editor):
-    """Keeps the activation at some places as a node of the autograd graph, and may start from an embedding."""
+    """Keeps the activation at some places as a node of the autograd graph. It may replace the embedding."""
 
     def __init__(
         self, engine: Engine, batch: Batch, tapped: Sequence[Place], embedding: Tensor | None = None

@@ -60,7 +60,8 @@ class CircuitComparison(CircuitRuns):
     def notes(self) -> list[str]:
         overlaps = [
             f"{row.first} and {row.second} share {row.shared} edges. Chance gives {row.chance:.1f} (up to "
-            f"{row.chance_high}), or {row.within_nodes:.1f} (up to {row.within_nodes_high}) among their own nodes."
+            f"{row.chance_high}), or {row.within_nodes:.1f} (up to {row.within_nodes_high}) among their own "
+            "nodes."
             for row in self.shared().itertuples()
         ]
         scale = (

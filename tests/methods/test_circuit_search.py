@@ -79,24 +79,20 @@ def test_the_control_is_eap_ig_on_the_searched_prompts():
     close(circuit.kl[1, circuit.sizes.tolist().index(25)], expected)
 
 
-def test_held_out_prompts_do_not_change_the_ranking():
-    model, prompts, reference, circuit = found()
-    changed = prompts.aligned_random_labels(5)
-    inputs = reference.inputs.index_copy(0, circuit.held_out, changed.inputs[circuit.held_out])
-    other = icl.token_prompts(model, *(tokens(prompts, ids) for ids in (inputs, None)))
-    first = icl.token_prompts(model, *(tokens(prompts, ids) for ids in (reference.inputs, None)))
-    clean = icl.token_prompts(model, *(tokens(prompts, ids) for ids in (prompts.inputs, None)))
-    runs = [icl.find_circuit(model, clean, reference=side, size=5, **QUICK) for side in (first, other)]
-    assert torch.equal(runs[0].held_out, circuit.held_out)
-    assert torch.equal(runs[0].ranking, runs[1].ranking) and not torch.equal(runs[0].kl, runs[1].kl)
+def test_held_out_prompts_do_not_change_the_ranking(llama):
+    tokens = torch.randint(3, 600, (12, 8), generator=torch.Generator().manual_seed(0))
+    targets = [torch.arange(8) == 7] * len(tokens)
+    prompts = icl.token_prompts(llama, tokens, targets)
+    corrupted = tokens - (torch.arange(8) == 2).long()
 
+    def circuit():
+        reference = icl.token_prompts(llama, corrupted, targets)
+        return icl.find_circuit(llama, prompts, reference=reference, size=5, **QUICK)
 
-def tokens(prompts, ids):
-    """Each row up to the query's end and one more token; without ``ids``, the mask of that token."""
-    ends = (prompts.last + 1).tolist()
-    if ids is None:
-        return [[False] * end + [True] for end in ends]
-    return [[*row[:end].tolist(), 7] for row, end in zip(ids, ends, strict=True)]
+    first = circuit()
+    corrupted[first.held_out, 2] -= 1
+    second = circuit()
+    assert torch.equal(first.ranking, second.ranking) and not torch.equal(first.kl, second.kl)
 
 
 def test_the_default_size_removes_nine_tenths_and_the_search_beats_its_start():
@@ -156,7 +152,8 @@ def test_the_best_edge_of_a_ranking_lies_on_the_widest_path(seed):
                 writer, reader = edge.partition("<")[0].split("->")
                 reached |= {reader} if writer in reached else set()
             if "logits" in reached:
-                return set(order[:size].tolist())
+                break
+        return set(order[:size].tolist())
 
     assert first_joined(ranking) <= first_joined(weights[0].argsort(descending=True))
 

@@ -100,9 +100,12 @@ def with_tokens(edges, prompts):
     return tokens
 
 
-def role_tokens(prompts, role):
-    """The last token before an answer is a role of its own, so that no token has two."""
-    last = prompts.select("last")
+def role_tokens(prompts, role, reference=None):
+    """The tokens that predict the answer are a role of their own, so that no token has two."""
+    last = prompts.scored
+    if not prompts.shots.any() and role != "last":
+        is_changed = prompts.inputs != reference.answering(prompts).inputs
+        return (is_changed if role == "changed" else ~is_changed) & prompts.real & ~last
     return last if role == "last" else prompts.select(role) & ~last
 
 
@@ -116,14 +119,14 @@ def plain_values(model, prompts, reference, edges, metric):
 def check_scores(model, prompts, reference, metric, **options):
     scores = icl.score_edges(model, prompts, reference=reference, metric=metric, steps=STEPS, **options)
     by_token = plain(model).scores_by_token(prompts, reference, METRICS[metric], STEPS)
-    check_parts(scores, by_token, prompts)
+    check_parts(scores, by_token, prompts, reference)
 
 
-def check_parts(scores, by_token, prompts):
+def check_parts(scores, by_token, prompts, reference):
     effects = by_token.sum(2).mean(1)
     same(scores.values.mean(-1), effects)
     same(scores.by_role.sum(0), effects)
-    parts = [(by_token * role_tokens(prompts, role)).sum(2).mean(1) for role in scores.roles]
+    parts = [(by_token * role_tokens(prompts, role, reference)).sum(2).mean(1) for role in scores.roles]
     same(scores.by_role, torch.stack(parts))
 
 
@@ -231,7 +234,7 @@ def test_any_circuit_in_any_batches(name, share, seed, batch_size, memory_gb):
 @pytest.mark.parametrize("scheme", ["prefix", "bag", "invicl", "causal/symmetric", "prefix/sequential"])
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_schemes(name, scheme):
-    model, causal, reference = case(name)
+    model, causal, _ = case(name)
     prompts = causal.under(scheme)
     check_scores_and_runs(model, prompts, prompts.aligned_random_labels(1), "logprob")
 
@@ -396,7 +399,7 @@ def test_pairs_that_do_not_line_up_are_refused_by_number(llama, analysis):
         getattr(icl, analysis)(llama, prompts, *edges, reference=reference)
 
 
-@pytest.mark.parametrize("name", ["Gemma 2", "OLMo 2", "LFM2", "Falcon-H1"])
+@pytest.mark.parametrize("name", ["Gemma 3", "OLMo 2", "LFM2", "Falcon-H1"])
 def test_other_architectures_are_refused_by_name(name):
     model = icl.load_model(architectures.source_of(name), tokenizer=tiny.tokenizer())
     prompts = tiny.prompts(model)
@@ -439,4 +442,6 @@ def test_scores_do_not_need_the_caller_to_allow_gradients(mode):
     model, prompts, reference = case("llama")
     with mode():
         scores = icl.score_edges(model, prompts, reference=reference, metric="logprob", steps=STEPS)
-    check_parts(scores, plain(model).scores_by_token(prompts, reference, logprob, STEPS), prompts)
+        circuit = icl.find_circuit(model, prompts, size=5, iterations=2)
+    assert circuit.edges == icl.find_circuit(model, prompts, size=5, iterations=2).edges
+    check_parts(scores, plain(model).scores_by_token(prompts, reference, logprob, STEPS), prompts, reference)

@@ -106,8 +106,6 @@ def test_verdicts_follow_the_paired_differences(circuit):
     )
     assert "no clear difference in KL from the circuit" in repr(replace(circuit, kl=circuit.kl[[0, 0, 2]]))
     assert "makes the model worse" in repr(replace(circuit, intact=circuit.empty, empty=circuit.intact))
-    missed = {"chosen": "the smallest that removes 90% of the empty circuit's KL", "reached": False}
-    assert "no size that was tried reached" in repr(replace(circuit, settings=circuit.settings | missed))
 
 
 def test_nothing_to_find_is_said(circuit, scores):

@@ -151,11 +151,12 @@ class EdgeEngine:
         self.engine.require_same(pairs.prompts, pairs.reference, steps)
         with self.ready(), progress_bar(len(parts), self.engine.options.progress) as bar:
             for _, of_part in cluster.spread(parts, summed):
-                sums += of_part
+                sums = sums + of_part
                 bar.update()
         require_finite(sums, "The gradients")
         terms = ratio_terms(sums[: len(counts)].T, counts.double())
-        return Estimates(terms.float(), (sums[len(counts) :] / len(pairs)).float())
+        dtype = weight_like(self.engine.model).dtype
+        return Estimates(terms.to(dtype), (sums[len(counts) :] / len(pairs)).to(dtype))
 
     def runs(self, masks: Sequence[Tensor]) -> Runs:
         """Of circuits that are each a mask [role or 1, edge]."""

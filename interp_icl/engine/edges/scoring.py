@@ -20,7 +20,7 @@ class _HeadGradients:
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.units = layer, layer.units.flatten()
-        self.scaled: Tensor | int = 0
+        self.scaled = layer.weight.new_zeros(())
         self.along_scale: list[Tensor] = []
         self.directions: list[Tensor] = []
 

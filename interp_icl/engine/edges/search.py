@@ -2,7 +2,7 @@
 
 Every edge has a weight, which starts at the log of its EAP-IG score's size. A step takes a size, and lets
 each edge through by a sigmoid of its weight, shifted so that those shares add up to that size. It runs this
-soft circuit exactly, and moves the weights down the gradient of the log of its distance from the intact model.
+soft circuit exactly, and moves the weights down the gradient of its log distance from the intact model.
 """
 
 import math
@@ -27,7 +27,8 @@ ITERATIONS = 150
 MAX_ITERATIONS = 1_000_000
 _SCORED_PAIRS = 32
 _RATE = 0.25  # constant for half of the steps, and then falling to zero
-_BETAS, _EPSILON = (0.7, 0.999), 1e-3  # a large epsilon keeps edges with tiny gradients from drifting
+_BETAS = 0.7, 0.9
+_EPSILON = 1e-3  # a large epsilon keeps edges with tiny gradients from drifting
 _TEMPERATURE = 0.5
 _LEAST_START = 1e-6  # of the largest score, so that an edge without a score can still rise
 _LEAST_SHARE = 0.01  # below this an edge is cut, so that its nodes need not be computed
@@ -39,7 +40,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 def search(
     runner: EdgeEngine, pairs: Pairs, metric: Metric, steps: int, by_role: bool, iterations: int, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """A ranking of the places in a mask [role or 1, edge], and the EAP-IG effects [role, edge] it began at."""
+    """A ranking of the places in a mask [role or 1, edge], and its start: EAP-IG's effects [role, edge]."""
     about = pairs.prompts, pairs.reference, pairs.roles, metric.identity, steps, by_role, iterations, seed
     runner.engine.require_same(*about)
     key = None if metric.identity is None else lambda: runner.engine.key(*about)
@@ -50,7 +51,8 @@ def search(
         sizes = (estimates if by_role else estimates.sum(0, keepdim=True)).abs()
         relative = (sizes / sizes.max()).nan_to_num().clamp(min=_LEAST_START)
         state = {"estimates": estimates, "weights": relative.log(), "done": torch.tensor(0)}
-    weights = cluster.from_first(lambda: _descend(runner, pairs, state, snapshot, iterations, seed))
+    with runner.ready():
+        weights = cluster.from_first(lambda: _descend(runner, pairs, state, snapshot, iterations, seed))
     return connected_ranking(runner.graph, weights), state["estimates"]
 
 
@@ -63,7 +65,7 @@ def _descend(
         name: state[name].clone() for name in state.keys() - {"estimates", "weights", "done"}
     }
     batches = _Batches(runner, pairs, seed)
-    with runner.ready(), progress_bar(iterations, runner.engine.options.progress, done) as bar:
+    with progress_bar(iterations, runner.engine.options.progress, done) as bar:
         for step in range(done, iterations):
             shares = _shares(weights, _size_at(step, len(runner.graph)))
             slopes = _log_distance_slopes(
@@ -144,9 +146,9 @@ def connected_ranking(graph: Graph, weights: Tensor) -> Tensor:
     readers, writers = graph.ends.T
     reading = graph.node_of_reader[readers]
     count = len(graph.nodes)
-    links = torch.full((count * count,), -torch.inf)
+    links = weights.new_full((count * count,), -torch.inf)
     links = links.scatter_reduce_(0, reading * count + writers, weights.amax(0), "amax").view(count, count)
-    from_input, to_logits = torch.full((2, count), -torch.inf)
+    from_input, to_logits = weights.new_full((2, count), -torch.inf)
     from_input[0] = to_logits[-1] = torch.inf
     for node in range(1, count):
         from_input[node] = torch.minimum(links[node], from_input).max()

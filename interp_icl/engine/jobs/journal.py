@@ -117,7 +117,7 @@ class Table:
 
 
 class Snapshot:
-    """The state of a job that goes step by step, in one process. Given a ``key``, an open journal keeps it."""
+    """The state of a job that one process does in steps. Given a ``key``, an open journal keeps it."""
 
     def __init__(self, key: Callable[[], str] | None) -> None:
         self._path: Path | None = None
