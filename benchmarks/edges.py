@@ -24,7 +24,9 @@ from interp_icl.methods.circuits import discovery
 from interp_icl.methods.circuits.edges import STEPS, mask_of, paired
 from interp_icl.results.mib import MIB_SHARES
 
-PROMPTS, TIMED, PLAIN_TIMED = 96, 24, 4
+PROMPTS = 96
+TIMED_TOKENS = 640  # that can differ between a pair, in all of the pairs that are timed
+PLAIN_TIMED_TOKENS = 140
 WANG_HEADS = "9.9 9.6 10.0 10.7 11.10 7.3 7.9 8.6 8.10 5.5 5.8 5.9 6.9 0.1 0.10 3.0"
 
 
@@ -67,12 +69,14 @@ def needed_flops(model: Any, pairs: Any, edges: int) -> float:
 
 def column(model: Any, prompts: icl.Prompts, reference: Any) -> tuple[icl.EdgeCircuit, dict[str, str]]:
     circuit, search_seconds, whole_seconds = timed_search(model, prompts, reference)
-    pairs = paired(prompts, reference, None, 0).spread(TIMED)
-    few = pairs.spread(PLAIN_TIMED)
+    pairs = paired(prompts, reference, None, 0)
+    pairs = pairs.spread(round(TIMED_TOKENS / pairs.live.sum(1).float().mean().item()))
+    few = pairs.spread(round(PLAIN_TIMED_TOKENS / prompts.lengths.float().mean().item()))
     plain = plain_edges.PlainEdges(model, same_kernels=True)
     metric = plain_edges.logit_diff if prompts.origin.has_rivals else plain_edges.logprob
     plain_scores = partial(plain.mean_scores, few.prompts, few.reference, metric)
-    plain_pair = min(seconds(partial(plain_scores, batch_size=size)) for size in (2, 4)) / len(few)
+    batch_sizes = len(few) // 2, len(few)
+    plain_pair = min(seconds(partial(plain_scores, batch_size=size)) for size in batch_sizes) / len(few)
     scoring = seconds(
         partial(icl.score_edges, model, pairs.prompts, reference=pairs.reference, progress=False)
     )

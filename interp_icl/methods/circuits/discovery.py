@@ -24,7 +24,7 @@ from interp_icl.results.mib import MIB_SHARES
 _REMOVED = 0.9
 _ROUND_SIZES = (10, 20, 50, 100, 200, 500)
 _FINER_SIZES = 8
-_EFFECT_PROMPTS = 12
+_EFFECT_PROMPTS = 8
 _SHOWN_EDGES = 500
 
 
@@ -38,7 +38,7 @@ def find_circuit(
     size: int | None = None,
     by_role: bool = False,
     iterations: int = ITERATIONS,
-    exact: int = 500,
+    exact: int = 1000,
     scheme: Scheme | None = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
