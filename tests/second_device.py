@@ -3,6 +3,7 @@
 A device can only be registered for a whole process, so this runs as a program.
 """
 
+import pytest
 import tiny
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
@@ -18,6 +19,7 @@ _setup_privateuseone_for_python_backend("second")
 torch.second.get_rng_state = torch.second.set_rng_state = lambda *_: None
 torch.accelerator.empty_cache = lambda: None
 DEVICE = torch.device("second:0")
+ON_ONE_DEVICE = "evaluate_circuit", "find_circuit"
 aten = torch.ops.aten
 _TAKE_CPU_INDICES = (
     aten.index.Tensor,
@@ -88,8 +90,9 @@ def move(module):
             own._buffers[name] = buffer if isinstance(buffer, There) else There(buffer)
 
 
-def results(model):
-    found = {name: run_analysis(name, model, 12 if "probe" in name else 3) for name in OPTIONS}
+def results(model, without=()):
+    names = [name for name in OPTIONS if name not in without]
+    found = {name: run_analysis(name, model, 12 if "probe" in name else 3) for name in names}
     return found | {
         "vector": icl.concept_vector(model, icl.TextTask.builtin("antonym"), shots=2, n=4, heads=1, layer=1)
     }
@@ -119,8 +122,11 @@ def main():
         for part in (*split.blocks[1:], split.ln_final, split.unembed):
             move(part.original_component)
             add_hook_to_module(part.original_component, AlignDevicesHook(DEVICE, skip_keys="past_key_values"))
-        for model in (whole, split):
-            for name, found in results(model).items():
+        for name in ON_ONE_DEVICE:
+            with pytest.raises(ValueError, match="on one device"):
+                run_analysis(name, split, 3)
+        for model, without in ((whole, ()), (split, ON_ONE_DEVICE)):
+            for name, found in results(model, without).items():
                 print(name)
                 compare(found, expected[name])
     print("all agree")

@@ -77,7 +77,7 @@ def test_fast_equals_plain_equals_hooks(site, operation, name, kind, positions, 
     model = tiny.model("llama" if site == "resid_mid" and name in PARALLEL else name)
     prompts = tiny.prompts(model, n=4, shared=shared)
     where = prompts.select(positions)
-    others = prompts.inputs.where(prompts.select("bos"), (prompts.inputs * 7 + 1) % 500)
+    others = prompts.inputs.where(prompts.select("bos+answer"), (prompts.inputs * 7 + 1) % 500)
     other = type(prompts)(**(vars(prompts[:]) | {"inputs": others}))
     donors = [tiny.cached(model, other, index, hook_name(site, layer)) for index in range(4)]
     noise = torch.randn(4, *donors[0].shape[1:], generator=torch.Generator().manual_seed(layer))

@@ -184,4 +184,4 @@ def test_text_is_matched_on_its_own_side_of_a_span(llama):
         states = icl.activations(llama, prompts, "resid_pre", layers=[0]).values[0]
     embeddings = icl.activations(llama, donors, "resid_pre", layers=[0])
     taken = [embeddings.tokens[index] for index in torch.cdist(states, embeddings.values[0]).argmin(1)]
-    assert "".join(taken).startswith("<|end|>yes no up York York") and "es" not in taken[4:]
+    assert "".join(taken) == "<|end|>yes no up up York York York York no"  # "hot" and "cold" have two tokens

@@ -181,6 +181,8 @@ def graph_of(model: Any) -> Graph:
         )
     if getattr(block.attn.original_component, "sinks", None) is not None:
         raise UnsupportedError(f"Circuits cannot be run with the attention sinks of {name}. Use patch_paths.")
+    if any(weight.device != weight_like(model).device for weight in model.original_model.parameters()):
+        raise UnsupportedError("Circuits need the whole model on one device, with no part offloaded.")
     if weight_like(model).element_size() < 4:
         raise UnsupportedError("An edge carries a small difference, which half precision loses. Use float32.")
     has_mlps = not model.cfg.attn_only
