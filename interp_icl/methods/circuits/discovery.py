@@ -38,7 +38,7 @@ def find_circuit(
     size: int | None = None,
     by_role: bool = False,
     iterations: int = ITERATIONS,
-    exact: int = 1000,
+    exact: int = 500,
     scheme: Scheme | None = None,
     seed: int = 0,
     **options: Unpack[RunOptions],
