@@ -154,9 +154,13 @@ def calls(folder, device="cpu"):
     }
 
 
-@cache
 def outcomes(folder, device="cpu"):
     """What every call gives. The parts of a report stand under their own names."""
+    return _outcomes(folder, device)
+
+
+@cache  # apart from the default above, since a cache tells a default from the same value given
+def _outcomes(folder, device):
     given = {}
     for name, call in calls(folder, device).items():
         outcome = call()
