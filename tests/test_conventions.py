@@ -49,7 +49,7 @@ POSITIONAL = {
 }
 OTHER_DEFAULTS = {
     "method": {"prune_heads", "concept_vector"},
-    "positions": {"ablate_mlps", "attention_shares", "patch_heads", "patch_layers"}
+    "positions": {"ablate_mlps", "attention_shares", "patch_heads", "patch_layers", "logit_lens"}
     | {"apply_probes", "hidden_states", "probe_layers", "probe_examples"},
 }
 SHARED = """metric reference method positions scheme seed draws smallest_effect tuning learners memory_gb
@@ -58,7 +58,7 @@ SHARED = """metric reference method positions scheme seed draws smallest_effect 
 WITHOUT_METRIC = set(
     """activations generate attention_patterns attention_shares score_heads hidden_states probe_layers
     probe_examples apply_probes p_probe dual_model dual_features dual_bound stacked_dual study_dual
-    error_curves regression_regret compare_algorithms match_layers compare_fine_tuning study_gradients
+    classify regression_regret compare_algorithms match_layers compare_fine_tuning study_gradients
     bayes_kl bayes_regret study_bayes scheme_properties""".split()  # noqa: SIM905
 )
 

@@ -55,7 +55,7 @@ for _command in (
     invariance,
     check,
 ):
-    app.command("eval" if _command is evaluate else None)(_loading_first(_command))
+    app.command()(_loading_first(_command))
 
 
 @app.callback()

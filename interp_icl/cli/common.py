@@ -24,7 +24,7 @@ Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default:
 Metric = Annotated[
     str | None,
     Option(
-        help="logprob, prob, accuracy, label_accuracy, logit_diff, kl or squared_error."
+        help="logprob, prob, accuracy, label_accuracy, calibrated_accuracy, logit_diff, kl or squared_error."
         "  [default: suits the task]"
     ),
 ]

@@ -9,7 +9,7 @@ from interp_icl.cli import common
 from interp_icl.cli.inputs import TASK_OPTIONS, Inputs, command
 
 
-@command("vector", without=("shared", "scheme"))
+@command("vector", without=("shared", "sets", "balanced", "scheme"))
 def concept(
     inputs: Inputs,
     method: Annotated[str, Option(help="heads, state or soft-tokens.")] = "heads",

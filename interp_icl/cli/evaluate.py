@@ -1,58 +1,108 @@
 """``interp-icl eval``"""
 
-from collections.abc import Sized
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Sequence, Sized
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Option
 
 import interp_icl as icl
 from interp_icl.cli import common
+from interp_icl.cli.inputs import Inputs, with_inputs
 
 _USUAL_SHIFTS = 5
+_OF_TEXT = "errors", "classes"
 
 
+@with_inputs("eval")
 def evaluate(
-    model: Annotated[str, Option(metavar="RUN", help="A run folder.")],
-    task: Annotated[str | None, Option(help="Another function family.  [default: the model's own]")] = None,
-    n: Annotated[int, Option(help="How many prompts.")] = 1024,
-    shots: Annotated[int | None, Option(help="The most examples.  [default: as in training]")] = None,
+    inputs: Inputs,
+    model: Annotated[
+        list[str],
+        Option(help="A run folder, a Hugging Face id or a model folder. Language models may repeat."),
+    ],
+    task: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE_OR_NAME",
+            help="A file of pairs or a built-in task, which may repeat. For a run, another function family.",
+        ),
+    ] = None,
     shift: Annotated[
         list[str] | None,
         Option(
             metavar="KEY=VALUE,...",
-            help="In place of the usual shifts, such as scale=3 or noise=1,shots=30; or none.",
+            help="For a run: in place of the usual shifts, such as scale=3 or noise=1,shots=30; or none.",
         ),
     ] = None,
     learner: Annotated[
-        list[str] | None, Option(metavar="NAME", help="In place of the usual classical learners.")
+        list[str] | None, Option(metavar="NAME", help="For a run: in place of the usual classical learners.")
     ] = None,
-    scheme: common.Scheme = None,
-    step: common.Step = None,
-    seed: common.Seed = 0,
-    device: common.Device = "cpu",
-    out: common.Out = None,
-    overwrite: common.Overwrite = False,
-    as_json: common.Json = False,
+    metric: common.Metric = None,
 ) -> None:
-    """Compare a trained model with classical learners, in and out of distribution."""
-    shifts = {text: _changes(text) for text in shift if text != "none"} if shift else None
-
-    def report() -> icl.Report:
-        icl.Run(Path(model)).about()  # refuses a language model before it is downloaded
-        loaded = icl.load_model(model, device=device, step=step)
-        return icl.study_regression(
-            loaded,
-            icl.training_task(loaded, common.choice(task)),
-            n=n,
-            shots=shots,
-            seed=seed,
-            shifts=shifts,
-            learners=common.choice(learner or None),
-            scheme=scheme,
+    """Score a model against the number of examples: a run beside classical learners, and a language model
+    with true, random and symbol labels."""
+    tasks = list(dict.fromkeys(task or []))
+    each = [replace(inputs, model=name, task=tasks[0] if tasks else None) for name in dict.fromkeys(model)]
+    delivery = inputs.out, inputs.overwrite, inputs.as_json
+    if not any(one.names_a_small_model for one in each):
+        if shift or learner:
+            raise ValueError(f"--shift and --learner are for a training run, and {model[0]} is not one.")
+        numbered = [f"{part}_{index + 1}" for index in range(len(each) * len(tasks)) for part in _OF_TEXT]
+        common.deliver(lambda: _of_language_models(each, tasks, metric), [*_OF_TEXT, *numbered], *delivery)
+        return
+    if len(each) > 1 or len(tasks) > 1 or metric:
+        raise ValueError(
+            "A training run is evaluated alone: with one --model, at most one --task, no --metric."
         )
+    shifts = {text: _changes(text) for text in shift if text != "none"} if shift else None
+    common.deliver(lambda: _of_run(each[0], shifts, learner), error_parts(shifts), *delivery)
 
-    common.deliver(report, error_parts(shifts), out, overwrite, as_json)
+
+def _of_run(inputs: Inputs, shifts: dict[str, Any] | None, learners: list[str] | None) -> "icl.Report":
+    model, [task], drawing = inputs.model_and_tasks()
+    return icl.study_regression(
+        model,
+        task,
+        shots=drawing["shots"],
+        shifts=shifts,
+        learners=common.choice(learners or None),
+        **inputs.given("n", "seed", "scheme", "memory_gb"),
+    )
+
+
+def _of_language_models(each: Sequence[Inputs], names: Sequence[str], metric: str | None) -> "icl.Report":
+    found = {inputs.model: _of_language_model(inputs, names, metric) for inputs in each}
+    title = f"{', '.join(found)} on {', '.join(names)}"
+    cases = {
+        f"{model} on {task}": parts for model, of_tasks in found.items() for task, parts in of_tasks.items()
+    }
+    if len(cases) == 1:
+        return icl.Report(title, cases[title], "errors")
+    by_model = {
+        model: icl.join({task: parts["errors"] for task, parts in of_tasks.items()}, "task")
+        for model, of_tasks in found.items()
+    }
+    results = {"errors": icl.join(by_model, "model")}
+    for number, (case, parts) in enumerate(cases.items(), 1):
+        results |= {
+            f"{name}_{number}": replace(part, heading=f"{case}: {part.heading}")
+            for name, part in parts.items()
+        }
+    return icl.Report(title, dict(results), "errors")
+
+
+def _of_language_model(inputs: Inputs, names: Sequence[str], metric: str | None) -> dict[str, dict[str, Any]]:
+    """The parts of each task's report. Only one model is in memory at a time."""
+    model, tasks, drawing = inputs.model_and_tasks(*names[1:])
+    options = inputs.given("memory_gb")
+    found: dict[str, dict[str, Any]] = {}
+    for name, task in zip(names, tasks, strict=True):
+        [prompts] = inputs.prompts(model, [task], drawing, None)
+        found[name] = {"errors": icl.error_curves(model, prompts, metric=metric, seed=inputs.seed, **options)}
+        if prompts.origin.has_few_answers:
+            found[name]["classes"] = icl.classify(model, prompts, **options)
+    return found
 
 
 def error_parts(shifts: Sized | None = None) -> list[str]:

@@ -16,7 +16,7 @@ import interp_icl as icl
 from interp_icl.cli import common
 
 _READING = ("columns", "header", "sheet")
-_FORMAT = ("shared", "template", "instruction", "chat", "chat_option")
+_FORMAT = ("shared", "sets", "balanced", "template", "instruction", "chat", "chat_option")
 _LAYOUT = (*_FORMAT, "bos")
 _OF_DEMONSTRATIONS = ("shots", "scheme", *_FORMAT)
 TASK_OPTIONS = ("task", "shots", "scheme", *_READING, *_LAYOUT)
@@ -48,6 +48,8 @@ class Inputs:
     n: Annotated[int | None, Option(help="How many prompts.  [default: suits the command]")] = None
     shots: Annotated[int | None, Option(help="Demonstrations.  [default: 10; for a run, its own]")] = None
     shared: Annotated[bool, Option("--shared", help="The same demonstrations in all prompts.")] = False
+    sets: Annotated[int | None, Option(help="Ask the same queries after this many shared sets.")] = None
+    balanced: Annotated[bool, Option("--balanced", help="Show every label equally often.")] = False
     template: Annotated[str | None, Option(help=r"The text of a pair.  [default: Q: {x}\nA: {y}\n\n]")] = None
     instruction: Annotated[str | None, Option(help="Text before the demonstrations.")] = None
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
@@ -88,6 +90,14 @@ class Inputs:
         """Those of the options that differ from their defaults."""
         return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Inputs, name)}
 
+    @property
+    def names_a_small_model(self) -> bool:
+        """Whether ``--model`` is a run that has a task of its own."""
+        from interp_icl.models.checkpoints import is_run, read_about
+
+        folder = Path(self.model).expanduser()
+        return is_run(folder) and "task" in read_about(folder)["config"]
+
     def loaded(self) -> Any:
         return icl.load_model(self.model, **self.loading())
 
@@ -106,10 +116,7 @@ class Inputs:
         Args:
             need_pairs: The command's options that a contrast cannot take, each with whether it was given.
         """
-        from interp_icl.models.checkpoints import is_run, read_about
-
-        folder = Path(self.model).expanduser()
-        if is_run(folder) and "task" in read_about(folder)["config"]:
+        if self.names_a_small_model:
             return self._run_and_tasks(others)
         tasks = self._language_tasks(others, need_pairs or {})  # first, so that a mistake costs no download
         drawing = self._layout()
@@ -199,7 +206,7 @@ class Inputs:
                 count = min(n.text, len(set(contrast.rows)))
             prompts: list[Any] = list(contrast.prompts(model, count, self.seed, self.bos))
         else:
-            if n and not self.shared:
+            if n and not (self.shared or self.sets):
                 drawing["n"] = n.regression if isinstance(tasks[0], icl.RegressionTask) else n.text
             drawing |= self.given("n")
             # A second task with the same seed could be the same prompts again.
@@ -211,24 +218,44 @@ class Inputs:
         return prompts
 
 
-def command(*parts: str, without: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
-    """Give a function of ``(inputs, its own options)`` the options of ``Inputs``, and deliver its report.
+Decorator = Callable[[Callable[..., Any]], Any]
+
+
+def command(*parts: str, without: tuple[str, ...] = ()) -> Decorator:
+    """As ``with_inputs``, for a function that gives a report, which is then delivered.
 
     Args:
         parts: Every part that the report may have, the main one first.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        name = function.__name__
-        left_out = without if name in _TAKE_CONTRASTS else (*without, "separator")
-        shared = [option for option in _options(Inputs) if option.name not in left_out]
-
-        def run(**options: Any) -> None:
-            inputs = Inputs(name, **{option.name: options.pop(option.name) for option in shared})
+        @functools.wraps(function)
+        def delivering(inputs: Inputs, **options: Any) -> None:
             job = functools.partial(function, inputs, **options)
             common.deliver(job, parts, inputs.out, inputs.overwrite, inputs.as_json)
 
-        ordered = [*shared[:2], *_options(function), *shared[2:]]  # --model and --task lead the help
+        return with_inputs(function.__name__, without)(delivering)
+
+    return decorate
+
+
+def with_inputs(name: str, without: tuple[str, ...] = ()) -> Decorator:
+    """Give a function of ``(inputs, its own options)`` the options of ``Inputs`` that it lacks."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        own = _options(function)
+        left_out = {
+            *without,
+            *(option.name for option in own),
+            *["separator"] * (name not in _TAKE_CONTRASTS),
+        }
+        shared = [option for option in _options(Inputs) if option.name not in left_out]
+
+        def run(**options: Any) -> None:
+            given = {option.name: options.pop(option.name) for option in shared}
+            function(Inputs(name, given.pop("model", ""), **given), **options)
+
+        ordered = sorted([*own, *shared], key=lambda option: option.name not in ("model", "task"))
         run.__name__ = name
         run.__doc__ = function.__doc__
         run.__annotations__ = {option.name: option.annotation for option in ordered}

@@ -1,70 +1,89 @@
-"""Score several versions of the same prompts in one pass, computing the start that they share only once."""
+"""Merge passes over versions of the same prompts, so that what they share is computed once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from interp_icl.engine.borrowing import has_foreign_hooks
-from interp_icl.engine.fast.selfcheck import honours_masks
-from interp_icl.engine.metrics import Metric, correctness
-from interp_icl.engine.readouts import EACH_MISS, EACH_SQUARED_ERROR
-from interp_icl.engine.runner import Engine
-from interp_icl.models.anatomy import rope_switch
-from interp_icl.prompts.core import Prompts
-
-_MASK_NUMBERS = 2**26
-
-
-def score_versions(engine: Engine, versions: Sequence[Prompts], metric: Metric | None = None) -> Tensor:
-    """A metric of each version [version, prompt], by default their ``correctness``. Give the longest last."""
-    usual = correctness(versions[0])
-    metric = metric or usual
-    if metric.identity != usual.identity or not _can_join(engine, versions):
-        return torch.cat([engine.sweep(version, [], metric) for version in versions])
-    is_numeric = versions[0].output == "number"
-    joined, branch = _joined(versions)
-    errors = engine.score(joined, [], EACH_SQUARED_ERROR if is_numeric else EACH_MISS)[0]
-    is_real = torch.arange(errors.shape[1]) < joined.scored.sum(1, keepdim=True)
-    cells = branch[joined.scored], joined.scored.nonzero()[:, 0]
-    totals = errors.new_zeros(len(versions), len(joined)).index_put_(cells, errors[is_real], accumulate=True)
-    if is_numeric:
-        return totals / torch.stack([version.scored.sum(1) for version in versions])
-    return (totals == 0).to(totals)
+from interp_icl.engine import readouts
+from interp_icl.engine.batches import Batch
+from interp_icl.engine.edits import Edit
+from interp_icl.engine.plans import Pass
+from interp_icl.engine.readouts import Outputs, Readout, Scored
+from interp_icl.engine.sources import EachPrompt, RoleMeans
+from interp_icl.engine.values import Source
+from interp_icl.prompts.core import Prompts, digest
+from interp_icl.prompts.trees import Tree, joined
 
 
-def _can_join(engine: Engine, versions: Sequence[Prompts]) -> bool:
-    is_watched = engine.standing or not engine.options.fast or has_foreign_hooks(engine.modules)
-    if is_watched or versions[0].origin.alternatives() is not None or rope_switch(engine.model) is not None:
-        return False
-    mask_size = len(versions[0]) * (2 * versions[-1].roles.shape[1]) ** 2
-    is_causal = all(version.is_causal for version in versions)
-    return is_causal and mask_size <= _MASK_NUMBERS and honours_masks(engine.model)
+def by_version(passes: Sequence[Pass]) -> list[Pass]:
+    """Neighbours that run the same prompts as one pass, with their values side by side."""
+    merged = []
+    for prompts, group in groupby(passes, lambda step: step.prompts):
+        first, *others = (step.readout for step in group)
+        merged.append(Pass(prompts, readouts.together([first, *others]) if others else first))
+    return merged
 
 
-def _joined(versions: Sequence[Prompts]) -> tuple[Prompts, Tensor]:
-    """The last version, then what each other one does not share with it; and each token's version."""
-    trunk = versions[-1]
-    parts = [_branch(version, trunk, number) for number, version in reversed(list(enumerate(versions)))]
-    every = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
-    order = (~every["keep"]).byte().argsort(dim=1, stable=True)[:, : int(every["keep"].sum(1).max())]
-    kept = {name: tensor[torch.arange(len(trunk))[:, None], order] for name, tensor in every.items()}
-    real, fork, branch = (kept.pop(name) for name in ("keep", "fork", "branch"))
-    kept |= {"roles": kept["roles"] * real, "scored": kept["scored"] & real}
-    index = torch.arange(order.shape[1])
-    same_branch = branch[:, :, None] == branch[:, None]
-    mask = (index < fork[:, :, None]) | (same_branch & (index <= index[:, None]))
-    return replace(trunk, **kept, mask=mask), branch  # type: ignore[arg-type]
+def as_tree(passes: Sequence[Pass], edits: Sequence[Edit]) -> Pass | None:
+    """All as one pass, with their values side by side. None if an edit would mean something else there."""
+    versions = [step.prompts for step in passes]
+    if not all(version.is_causal for version in versions) or any(edit.has_mask for edit in edits):
+        return None
+    tree = joined(versions, same_roles=bool(edits))
+    if not (_selections_agree(tree, versions, edits) and _sources_agree(tree, edits)):
+        return None
+    return Pass(tree.prompts, _of_branches(tree, passes))
 
 
-def _branch(version: Prompts, trunk: Prompts, number: int) -> dict[str, Tensor]:
-    """A version's tokens, with where it leaves the trunk and which of its tokens come after that."""
-    width = min(version.roles.shape[1], trunk.roles.shape[1])
-    same = (version.inputs[:, :width] == trunk.inputs[:, :width]).reshape(len(version), width, -1).all(2)
-    shared = (same & trunk.real[:, :width]).cumprod(1).sum(1)
-    fork = torch.zeros_like(shared) if version is trunk else shared.minimum(version.last)
-    keep = version.real & (torch.arange(version.roles.shape[1]) >= fork[:, None])
-    names = "inputs", "roles", "demos", "scored", "targets", "positions"
-    place = {"keep": keep, "fork": fork[:, None].expand_as(keep), "branch": torch.full(keep.shape, number)}
-    return {name: getattr(version, name) for name in names} | place
+def _selections_agree(tree: Tree, versions: Sequence[Prompts], edits: Sequence[Edit]) -> bool:
+    """Whether every name that the edits use selects the same tokens in the tree as in each version."""
+    names = {name for edit in edits for name in (edit.positions, edit.keys) if name is not None}
+    if any(isinstance(edit.value, Source) for edit in edits):
+        names.add("last")  # which has replacement values of its own
+    for name in names:
+        in_tree = tree.prompts.select(name)
+        for version, places in zip(versions, tree.places, strict=True):
+            if not torch.equal(in_tree.gather(1, places * version.real) & version.real, version.select(name)):
+                return False
+    return True
+
+
+def _sources_agree(tree: Tree, edits: Sequence[Edit]) -> bool:
+    """Other prompts' activations are matched by their place in an answer, which a tree does not show."""
+    matched = {
+        edit.positions
+        for edit in edits
+        if isinstance(edit.value, Source) and not isinstance(edit.value, RoleMeans | EachPrompt)
+    }
+    answers = tree.prompts.select("answer")
+    return not any((tree.prompts.select(positions) & answers).any() for positions in matched)
+
+
+def _of_branches(tree: Tree, passes: Sequence[Pass]) -> Readout:
+    """Each pass's readout of its own branch."""
+
+    @lru_cache(maxsize=1)  # a batch's variants come in several parts
+    def branches(scored: Scored) -> list[tuple[Tensor, Scored]]:
+        """For each pass, which of the batch's scored tokens are its own, and its targets there."""
+        is_scored = tree.prompts.scored[scored.ids]
+        rows = (is_scored.flatten().cumsum(0) - 1).view_as(is_scored)
+        found = []
+        for step, places in zip(passes, tree.places, strict=True):
+            prompt, position = step.prompts.scored[scored.ids].nonzero().T
+            tokens = rows[prompt, places[scored.ids[prompt], position]]
+            found.append((tokens, Scored(Batch(step.prompts, scored.ids), scored.targets.device)))
+        return found
+
+    def compute(outputs: Outputs, scored: Scored) -> Tensor:
+        values = []
+        for step, (tokens, branch) in zip(passes, branches(scored), strict=True):
+            branch.intact = scored.intact and scored.intact.at(tokens)
+            values.append(step.readout.compute(outputs.at(tokens), branch))
+        return readouts.side_by_side(values)
+
+    whole = readouts.together([step.readout for step in passes])
+    asked = digest(*tree.places, *(step.prompts.targets * step.prompts.scored for step in passes))
+    return Readout(whole.identity and f"{whole.identity} of {asked}", compute, whole.needs_intact)

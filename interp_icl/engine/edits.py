@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, get_args
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -173,8 +174,13 @@ def resized(mask: Tensor, version: Prompts) -> Tensor:
 
 def fitted(variants: Sequence[Variant], prompts: Prompts, version: Prompts) -> Sequence[Variant]:
     """Edits of ``prompts``, with their masks ``resized`` for a version."""
-    if version.roles.shape == prompts.roles.shape:
+    if version is prompts or not any(edit.has_mask for variant in variants for edit in variant):
         return variants
+    if not torch.equal(version.last, prompts.last):
+        raise ValueError(
+            "This metric also runs other queries than the given ones, which an edit's position mask does not "
+            "fit. Give the edit's positions as a role, or by another name."
+        )
 
     @functools.cache  # edits that share a mask are run together
     def fitting(selection: Any) -> Any:

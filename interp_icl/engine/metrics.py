@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -15,6 +15,7 @@ from interp_icl import cluster
 from interp_icl.checks import not_negative, one_of
 from interp_icl.engine import readouts
 from interp_icl.engine.finite import require_finite
+from interp_icl.engine.plans import Plan, calibration, logits_at, task_choices
 from interp_icl.engine.readouts import Outputs, Readout, Scored, widen
 from interp_icl.models.anatomy import output_count, weight_like
 from interp_icl.prompts.core import Prompts
@@ -67,6 +68,11 @@ class Metric:
         """Equal only for the same metric. A function of yours has none: it is known by what it gives."""
         return None
 
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether it is a built-in share of right answers, which a fixed answer has too."""
+        return self.rate and self.identity is not None
+
     def settings(self) -> dict[str, Any]:
         """What a result records of it."""
         return {"metric": self.name, "lower_is_better": self.lower_is_better, "is_rate": self.rate}
@@ -77,12 +83,24 @@ class Metric:
             return Readout(None, self._of_each_prompt, is_padded=True)
         return Readout(None, lambda outputs, scored: self._of_each_prompt(outputs, scored)[..., 0])
 
-    def measure(self, run: Run, prompts: Prompts) -> Tensor:
-        """The values [variant, prompt], or [variant, number, prompt] with NaN where a prompt has fewer."""
+    def first_token_readout(self, prompts: Prompts) -> Readout | None:
+        """What gives the metric of the answer's first token alone, if that token can tell it."""
+        return self.readout(prompts)
+
+    def plan(self, prompts: Prompts) -> Plan:
+        """For values [variant, prompt], or [variant, number, prompt] with NaN where a prompt has fewer."""
         readout = self.readout(prompts)
         assert readout is not None
-        values = run(prompts, readout)
-        return values.transpose(1, 2).squeeze(1).contiguous() if readout.is_padded else values
+        plan = Plan.single(prompts, readout)
+        if readout.is_padded:
+            return plan.then(lambda values: values.transpose(1, 2).squeeze(1).contiguous())
+        return plan
+
+    def measure(self, run: Run, prompts: Prompts) -> Tensor:
+        """The values of ``plan``, with each of its passes run alone."""
+        plan = self.plan(prompts)
+        values: Tensor = plan.value([run(*step) for step in plan.passes])
+        return values
 
     def _of_each_prompt(self, outputs: Outputs, scored: Scored) -> Tensor:
         """[variant, prompt, number]"""
@@ -138,12 +156,12 @@ class _BuiltIn(Metric):
         several = self.pooled is not None and prompts.origin.alternatives() is not None
         return None if several else self.built
 
-    def measure(self, run: Run, prompts: Prompts) -> Tensor:
-        if self.pooled is None or (alternatives := prompts.origin.alternatives()) is None:
-            return super().measure(run, prompts)
-        readout = Readout(self.name, self.function)
-        values = [run(prompts.arrange(version), readout) for version in alternatives.versions]
-        return self.pooled(torch.stack(values, -1), alternatives.counts)
+    def plan(self, prompts: Prompts) -> Plan:
+        pooled = self.pooled
+        if pooled is None or (alternatives := prompts.origin.alternatives()) is None:
+            return super().plan(prompts)
+        each = Plan.stacking(prompts, alternatives.versions, Readout(self.name, self.function))
+        return each.then(lambda values: pooled(values, alternatives.counts))
 
 
 @dataclass(frozen=True)
@@ -151,29 +169,38 @@ class _AmongChoices(_BuiltIn):
     """Its function is of the right answer's margin over the best other choice."""
 
     def readout(self, prompts: Prompts) -> Readout | None:
+        return None if prompts.origin.choices().versions else self.first_token_readout(prompts)
+
+    def first_token_readout(self, prompts: Prompts) -> Readout | None:
         choices = prompts.origin.choices()
-        if choices.versions is not None:
-            return None
 
         def compute(outputs: Outputs, scored: Scored) -> Tensor:
-            def logits_of(tokens: Tensor) -> Tensor:
-                logits = outputs.columns(tokens.to(scored.targets.device))
-                require_finite(logits, "The model's outputs")
-                return logits
-
-            value: Tensor = self.function(choices.first_margins(logits_of, scored.ids))
+            margins = choices.first_margins(lambda tokens: logits_at(outputs, tokens, scored), scored.ids)
+            value: Tensor = self.function(margins)
             return value
 
-        return Readout(self.name, compute)
+        return Readout(self.name, compute) if choices.differ_at_once else None
 
-    def measure(self, run: Run, prompts: Prompts) -> Tensor:
+    def plan(self, prompts: Prompts) -> Plan:
         choices = prompts.origin.choices()
         if choices.versions is None:
-            return super().measure(run, prompts)
+            return super().plan(prompts)
         # Whole answers, since first tokens cannot tell "New York" from "New Delhi".
-        logprobs = [run(prompts.arrange(version), readouts.LOGPROB) for version in choices.versions()]
-        value: Tensor = self.function(choices.whole_margins(torch.stack(logprobs, -1)))
-        return value
+        each = Plan.stacking(prompts, choices.versions(), readouts.LOGPROB)
+        return each.then(choices.whole_margins).then(self.function)
+
+
+@dataclass(frozen=True)
+class _Calibrated(_BuiltIn):
+    """As ``_AmongChoices``, after contextual calibration."""
+
+    def readout(self, prompts: Prompts) -> None:
+        return None
+
+    def plan(self, prompts: Prompts) -> Plan:
+        choices = task_choices(prompts)
+        margins = calibration(prompts).then(lambda scores: choices.margins(scores[1], slice(None)))
+        return margins.then(self.function)
 
 
 def _sum(values: Tensor, counts: Tensor) -> Tensor:
@@ -199,20 +226,39 @@ SQUARED_ERROR = _built_in(readouts.SQUARED_ERROR, lower_is_better=True)
 LOGIT_DIFF = _AmongChoices(
     lambda margin: margin, name="logit_diff", lower_is_better=False, smallest_effect=0.05
 )
-LABEL_ACCURACY = _AmongChoices(
-    lambda margin: (margin > 0).to(margin),
-    name="label_accuracy",
-    lower_is_better=False,
-    rate=True,
-    smooth=False,
-    smallest_effect=0.01,
-)
+_SHARE_WON: dict[str, Any] = {
+    "function": lambda margin: (margin > 0).to(margin),
+    "lower_is_better": False,
+    "rate": True,
+    "smooth": False,
+    "smallest_effect": 0.01,
+}
+LABEL_ACCURACY = _AmongChoices(name="label_accuracy", **_SHARE_WON)
+CALIBRATED_ACCURACY = _Calibrated(name="calibrated_accuracy", **_SHARE_WON)
 _FOR_TOKENS = {
-    metric.name: metric for metric in (LOGPROB, PROB, ACCURACY, KL, LABEL_ACCURACY, LOGIT_DIFF, TOKEN_LOGPROB)
+    metric.name: metric
+    for metric in (
+        LOGPROB,
+        PROB,
+        ACCURACY,
+        KL,
+        LABEL_ACCURACY,
+        CALIBRATED_ACCURACY,
+        LOGIT_DIFF,
+        TOKEN_LOGPROB,
+    )
 }
 
 MetricName = Literal[
-    "logprob", "prob", "accuracy", "kl", "label_accuracy", "logit_diff", "token_logprob", "squared_error"
+    "logprob",
+    "prob",
+    "accuracy",
+    "kl",
+    "label_accuracy",
+    "calibrated_accuracy",
+    "logit_diff",
+    "token_logprob",
+    "squared_error",
 ]
 MetricLike = MetricName | str | Metric | Callable[[Tensor, Tensor], Tensor | float] | None
 """A name, a ``Metric``, or just its function."""
@@ -226,6 +272,17 @@ def fit(prompts: Prompts) -> Metric:
 def correctness(prompts: Prompts) -> Metric:
     """Accuracy or, for numbers, squared error."""
     return SQUARED_ERROR if prompts.output == "number" else ACCURACY
+
+
+def headline(prompts: Prompts) -> Metric:
+    """What papers report: the accuracy among a task's few labels, and else ``correctness``."""
+    return LABEL_ACCURACY if prompts.origin.has_rivals else correctness(prompts)
+
+
+def require_level(metric: Metric) -> None:
+    """Refuse a metric that is zero without edits, for an analysis that compares prompts."""
+    if metric.identity == KL.identity:
+        raise ValueError("kl measures what edits change, and cannot say whether demonstrations help.")
 
 
 def resolved(
@@ -299,11 +356,3 @@ def _tried(metric: Metric, prompts: Prompts, model: Any) -> _Trial:
         changes.append(float(right.cpu().double().mean() - wrong.cpu().double().mean()))
     falls = any(change < 0 for change in changes) and not any(change > 0 for change in changes)
     return _Trial(falls, right.dtype == torch.bool)
-
-
-def measured_together(run: Run, prompts: Prompts, metrics: Sequence[Metric]) -> list[Tensor]:
-    """The values of each metric. Those for which one pass is enough share it."""
-    direct = {metric: readout for metric in metrics if (readout := metric.readout(prompts)) is not None}
-    shared = run(prompts, readouts.together(list(direct.values()))).unbind(-1) if direct else ()
-    values = dict(zip(direct, shared, strict=True))
-    return [values[metric] if metric in direct else metric.measure(run, prompts) for metric in metrics]

@@ -24,7 +24,7 @@ class Outputs:
     A vocabulary is too large for the processor's cache, so readouts that can work on blocks of it do.
     """
 
-    part: Callable[[slice, slice | Tensor], Tensor]
+    part: Callable[[slice | Tensor, slice | Tensor], Tensor]
     tokens: int
     size: int
     block: int
@@ -33,6 +33,16 @@ class Outputs:
     def of(cls, tensor: Tensor) -> Outputs:
         *_, tokens, size = tensor.shape
         return cls(lambda rows, columns: tensor[..., rows, :][..., columns], tokens, size, size)
+
+    def at(self, tokens: Tensor) -> Outputs:
+        """Those of some tokens. Callers that want whole rows share one computation of them, if it fits."""
+
+        def part(rows: slice | Tensor, columns: slice | Tensor) -> Tensor:
+            if isinstance(columns, slice) and self.fits:
+                return self.whole[:, tokens[rows], columns]
+            return self.part(tokens[rows], columns)
+
+        return Outputs(part, len(tokens), self.size, self.size if self.fits else self.block)
 
     def columns(self, columns: slice | Tensor) -> Tensor:
         return widen(self.part(_ALL, columns))
@@ -85,12 +95,14 @@ class Readout:
     Attributes:
         identity: Equal only for readouts that compute the same. A function of the caller's has none.
         is_padded: Whether NaN stands for the numbers that a prompt lacks. It then checks the others itself.
+        width: The size of its last axis, if it gives a fixed row of numbers and may share a pass.
     """
 
     identity: str | None
     compute: Callable[[Outputs, Scored], Tensor]
     needs_intact: bool = False
     is_padded: bool = False
+    width: int | None = None
 
 
 def _token_logprobs(outputs: Outputs, scored: Scored) -> Tensor:
@@ -187,7 +199,6 @@ EACH_SQUARED_ERROR = Readout(
 )
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
-EACH_MISS = Readout("miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
 EACH_OUTPUT = Readout("output", lambda outputs, scored: scored.each(outputs.whole))
 LARGEST_OUTPUT = Readout("largest prediction or log-probability in size", _largest_size)
 EACH_CHANGE = Readout("largest change", _change)
@@ -199,15 +210,26 @@ NEXT_TOKEN = Readout("next token", lambda outputs, _: largest(outputs)[1])
 
 
 def together(readouts: Sequence[Readout]) -> Readout:
-    """Several from one pass [variant, prompt, readout]."""
+    """Several from one pass, side by side [variant, prompt, number]."""
 
     def compute(outputs: Outputs, scored: Scored) -> Tensor:
         shared = Outputs.of(outputs.whole) if outputs.fits else outputs
-        return torch.stack([readout.compute(shared, scored) for readout in readouts], -1)
+        return side_by_side([readout.compute(shared, scored) for readout in readouts])
 
     names = [readout.identity for readout in readouts]
     identity = None if None in names else " and ".join(map(str, names))
     return Readout(identity, compute, any(readout.needs_intact for readout in readouts))
+
+
+def side_by_side(values: Sequence[Tensor]) -> Tensor:
+    """The values of several readouts as one tensor [variant, prompt, number]."""
+    return torch.cat([part.reshape(*part.shape[:2], -1) for part in values], 2)
+
+
+def apart(values: Tensor, readouts: Sequence[Readout]) -> list[Tensor]:
+    """The reverse of ``side_by_side``."""
+    parts = zip(values.split([readout.width or 1 for readout in readouts], 2), readouts, strict=True)
+    return [(part if readout.width else part[..., 0]).contiguous() for part, readout in parts]
 
 
 def rescored(readout: Readout, prompts: Prompts, outputs: Tensor) -> Tensor:

@@ -17,18 +17,20 @@ from interp_icl.checks import check_result_size
 from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.binding import bound
 from interp_icl.engine.borrowing import evaluating, has_foreign_hooks
+from interp_icl.engine.branching import as_tree, by_version
 from interp_icl.engine.calls import RunOptions, present_call
 from interp_icl.engine.edits import Edit, Variant, fitted, standing_edits
-from interp_icl.engine.fast.selfcheck import fast_path_problem, require_masks
+from interp_icl.engine.fast.selfcheck import fast_path_problem, honours_masks, require_masks
 from interp_icl.engine.jobs.dispatch import Piece, Task, dispatch
 from interp_icl.engine.jobs.identity import has_function, job_key, program_key
 from interp_icl.engine.jobs.planning import Options, Planner
 from interp_icl.engine.metrics import Metric
 from interp_icl.engine.passes import Passes
+from interp_icl.engine.plans import Pass, Plan
 from interp_icl.engine.readouts import Readout
 from interp_icl.engine.sites import SITES, Place, width_at
 from interp_icl.engine.sources import Reader, Recording
-from interp_icl.models.anatomy import describe_model, require_bridge, weight_like
+from interp_icl.models.anatomy import describe_model, require_bridge, rope_switch, weight_like
 from interp_icl.models.memory import prepare_memory
 from interp_icl.prompts.core import Prompts, check_context, require_prompts
 
@@ -69,12 +71,33 @@ class Engine:
 
     def sweep(self, prompts: Prompts, variants: Sequence[Variant], metric: Metric) -> Tensor:
         """The metric with no variant in row 0, and under each variant after it [1 + variant, prompt]."""
+        values: Tensor = self.follow(metric.plan(prompts), prompts, variants)
+        return values
+
+    def score_versions(self, versions: Sequence[Prompts], metric: Metric) -> Tensor:
+        """The metric [version, prompt] of versions that start alike. Give the longest last."""
+        plan = Plan.all_of([metric.plan(version) for version in reversed(versions)])
+        return torch.cat(self.follow(plan, versions[-1])[::-1])
+
+    def follow(self, plan: Plan, prompts: Prompts, variants: Sequence[Variant] = ()) -> Any:
+        """The value of a plan, whose passes run versions of the prompts that the variants are for."""
         variants = self.bound(prompts, variants)
+        merged = self.merged(plan, prompts, [edit for variant in variants for edit in variant])
+        values = [self.score(version, fitted(variants, prompts, version), of) for version, of in merged]
+        return plan.value_of_merged(values)
 
-        def run(version: Prompts, readout: Readout) -> Tensor:
-            return self.score(version, fitted(variants, prompts, version), readout)
-
-        return metric.measure(run, prompts)
+    def merged(self, plan: Plan, prompts: Prompts, edits: Sequence[Edit] = ()) -> list[Pass]:
+        """The fewest passes that give the values of a plan's, side by side."""
+        passes = by_version(plan.passes)
+        if len(passes) == 1:
+            return passes
+        edits = [*self.standing, *edits]
+        longest = max((step.prompts for step in passes), key=lambda version: int(version.lengths.max()))
+        self.check(prompts, edits)
+        is_ordinary = self.obstacle(longest, [], None) is None and rope_switch(self.model) is None
+        can_branch = is_ordinary and not any(SITES[edit.site].has_keys and not edit.hides for edit in edits)
+        tree = as_tree(passes, edits) if can_branch and honours_masks(self.model) else None
+        return passes if tree is None else [tree]
 
     def score(self, prompts: Prompts, variants: Sequence[Variant], readout: Readout) -> Tensor:
         """As ``sweep``, for a readout, which may give several numbers [1 + variant, prompt, ...]."""

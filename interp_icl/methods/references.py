@@ -100,6 +100,11 @@ def control_prompts(
     return control
 
 
+def control_name(given: Prompts | None) -> str:
+    """What a result calls its repeat on ``control_prompts``."""
+    return f"the same on {'prompts with random labels' if given is None else 'the reference prompts'}"
+
+
 def require_carried(selections: Iterable[Positions], prompts: Prompts, other: Prompts) -> None:
     for name in (selection for selection in selections if not isinstance(selection, Tensor)):
         lacks_span = name in set(prompts.origin.span_names) - set(other.origin.span_names)

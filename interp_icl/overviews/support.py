@@ -12,7 +12,7 @@ from interp_icl.engine.readouts import EACH_OUTPUT
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import SITES, layers_with
 from interp_icl.methods.circuits.attribution import attribute_logits
-from interp_icl.methods.circuits.interventions import knock_out
+from interp_icl.methods.circuits.flow import knock_out
 from interp_icl.methods.heads.ablation import estimate_heads
 from interp_icl.methods.heads.attention import attention_patterns
 from interp_icl.methods.probes.layers import hidden_states

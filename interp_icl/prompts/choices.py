@@ -57,6 +57,11 @@ class Rivalry(ABC):
 
     versions: Callable[[], Sequence[Any]] | None = None
 
+    @property
+    @abstractmethod
+    def differ_at_once(self) -> bool:
+        """Whether their first tokens tell the answers apart."""
+
     @abstractmethod
     def first_margins(self, logits_of: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         """Margins [variant, prompt] for the prompts ``ids``, from the logits of the choices' first tokens."""
@@ -78,11 +83,12 @@ class Choices(Rivalry):
     """The same few answers for all prompts of a task.
 
     Attributes:
-        spelt: The tokens of each choice.
+        names, spelt: The text and the tokens of each choice.
         right: Which choices are right [prompt, choice].
         rivals: Which of the others belong to each prompt's task [prompt, choice].
     """
 
+    names: list[str]
     spelt: list[Spelling]
     right: Tensor
     rivals: Tensor
@@ -90,6 +96,15 @@ class Choices(Rivalry):
     @property
     def first_tokens(self) -> Tensor:
         return torch.tensor([tokens[0] for tokens in self.spelt])
+
+    @property
+    def differ_at_once(self) -> bool:
+        return len(self.first_tokens.unique()) == len(self.spelt)
+
+    @property
+    def offered(self) -> Tensor:
+        """The choices of each prompt's task [prompt, choice]."""
+        return self.right | self.rivals
 
     def margins(self, scores: Tensor, ids: Tensor | slice) -> Tensor:
         """The best right choice's score minus the best rival's, from ``scores`` [variant, prompt, choice]."""
@@ -103,12 +118,16 @@ class Choices(Rivalry):
         return self.margins(logits_of(self.first_tokens), ids)
 
     def whole_margins(self, logprobs: Tensor) -> Tensor:
+        return self.margins(self.exclusive(logprobs), slice(None))
+
+    def exclusive(self, logprobs: Tensor) -> Tensor:
+        """The choices' log-probabilities [..., choice], each without the longer choices that it begins."""
         continued = torch.zeros_like(logprobs)
         for long, tokens in enumerate(self.spelt):
             if starts := [index for index, start in enumerate(self.spelt) if _starts(start, tokens)]:
                 short = max(starts, key=lambda index: len(self.spelt[index]))
                 continued[..., short] += (logprobs[..., long] - logprobs[..., short]).exp()
-        return self.margins(_without(logprobs, continued), slice(None))
+        return _without(logprobs, continued)
 
     def fork(self, prompt: int) -> tuple[int, list[int]]:
         def marked(among: Tensor) -> list[Spelling]:
@@ -138,6 +157,10 @@ class Foils(Rivalry):
                 )
         is_one_token = answered.most_scored == foiled.most_scored == 1
         return cls(pairs, versions=None if is_one_token else lambda: [answered, foiled])
+
+    @property
+    def differ_at_once(self) -> bool:
+        return all(answer[0] != foil[0] for answer, foil in self.pairs)
 
     def first_margins(self, logits_of: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         firsts = torch.tensor([[tokens[0] for tokens in self.pairs[index]] for index in ids.tolist()])

@@ -16,7 +16,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from interp_icl.checks import one_of, whole_number
+from interp_icl.checks import not_negative, one_of, whole_number
 from interp_icl.prompts import corruption
 from interp_icl.prompts.origin import Item, Origin
 from interp_icl.prompts.roles import Role, Side
@@ -53,6 +53,8 @@ class Prompts:
         positions: Position ids [prompt, pos].
         mask: True where a token may attend to another [prompt, query pos, key pos], if that is given in full.
         rule, sides: Otherwise a named mask, and each token's ``Side``. With neither, the prompts are causal.
+        reach: Set by the engine where a prompt holds several branches. A token is then seen only by those
+            before this position [prompt, pos].
         queries: Equal for prompts that ask the same question [prompt]. Held-out splits respect it.
         schemes: The schemes that have been applied, in order.
         settings: How the prompts were made. Results record it.
@@ -71,6 +73,7 @@ class Prompts:
     mask: Tensor | None = None
     rule: str | None = None
     sides: Tensor | None = None
+    reach: Tensor | None = None
     schemes: tuple[Callable[[Prompts], Prompts], ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     numbering: Numbering | None = None
@@ -97,6 +100,7 @@ class Prompts:
             origin=self.origin.subset(ids.tolist()),
             mask=None if self.mask is None else self.mask[ids, :width, :width],
             sides=None if self.sides is None else self.sides[ids, :width],
+            reach=None if self.reach is None else self.reach[ids, :width],
             numbering=self.numbering and self.numbering._replace(numbers=self.numbering.numbers[ids]),
         )
 
@@ -134,6 +138,7 @@ class Prompts:
         ``template``, ``inputs`` and ``labels``, the ``query`` with its ``query_template``, ``query_input``
         and ``answer``, and any span of free text. ``labels[0]`` is the first demonstration's label,
         ``labels.last`` is the last token of each label, and ``labels+last`` joins two selections.
+        ``before_labels`` is the token before each label.
         """
         return selected(self, positions)
 
@@ -168,7 +173,7 @@ class Prompts:
 
     @property
     def is_causal(self) -> bool:
-        return self.mask is None and self.rule is None
+        return self.mask is None and self.rule is None and self.reach is None
 
     @property
     def first_layer_differs(self) -> bool:
@@ -179,6 +184,8 @@ class Prompts:
         """Whether one position attends to another, for indices that broadcast; by default in any layer."""
         if self.mask is not None:
             return self.mask[prompt, asking, asked]
+        if self.reach is not None:
+            return (asked <= asking) & (asking < self.reach[prompt, asked])
         return asked <= asking if self.rule is None else rule_sees(self, prompt, asking, asked, layer)
 
     def visible(self, asking: Tensor | None = None, layer: int | None = None) -> Tensor:
@@ -216,6 +223,25 @@ class Prompts:
     def aligned_random_labels(self, seed: int = 0) -> Prompts:
         """As ``random_labels``, but every token of a label becomes one random word, so all tokens line up."""
         return self.corrupted(corruption.ALIGNED, seed)
+
+    def drawn_labels(self, seed: int = 0) -> Prompts:
+        """The same text prompts with each label drawn evenly from the task's, whatever its input."""
+        return self.corrupted(corruption.DRAWN, seed)
+
+    def partly_wrong(self, share: float, seed: int = 0) -> Prompts:
+        """The same text prompts with this share of each one's labels wrong. A larger share adds to those."""
+        if not_negative("share", share) > 1:
+            raise ValueError(f"share must be a number from 0 to 1, not {share!r}.")
+        rebuilt = self.origin.partly_wrong(share, whole_number("seed", seed, 0))
+        return self._derived(rebuilt, control=f"{share:.0%} {corruption.WRONG}")
+
+    def with_symbols(self, seed: int = 0) -> Prompts:
+        """The same text prompts with a symbol for each label and answer, drawn for each set of examples."""
+        return self._derived(self.origin.with_symbols(whole_number("seed", seed, 0)), labels="symbols")
+
+    def with_query(self, query: str) -> Prompts:
+        """The same demonstrations and answers around this one text as the query."""
+        return self._derived(self.origin.with_query(query))
 
     def reordered(self, order: Sequence[int]) -> Prompts:
         """The same prompts with their demonstrations in this order."""

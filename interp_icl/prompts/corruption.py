@@ -15,6 +15,7 @@ Draw = Callable[[Collection[Label | None]], Label | None]
 
 SHUFFLED, RESHUFFLED, RANDOM, WRONG = "shuffled labels", "reshuffled labels", "random labels", "wrong labels"
 ALIGNED = "random labels of the same lengths"
+DRAWN = "labels drawn at random"
 _TRIES = 8
 
 

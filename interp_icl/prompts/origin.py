@@ -63,6 +63,10 @@ class Origin(ABC):
             names += [of_prompt[position] for position in row.nonzero()[:, 0].tolist()]
         return names
 
+    def output_names(self, ids: Tensor) -> list[str]:
+        """The tokens or the classes with these numbers, as text."""
+        return [str(output) for output in ids.tolist()]
+
     @abstractmethod
     def target_names(self, prompts: Prompts, index: int) -> list[str]: ...
 
@@ -89,6 +93,15 @@ class Origin(ABC):
 
     def reordered(self, order: list[int]) -> Prompts:
         return self.control("reordered", 0)
+
+    def partly_wrong(self, share: float, seed: int) -> Prompts:
+        raise _only_pairs("A share of wrong labels")
+
+    def with_symbols(self, seed: int) -> Prompts:
+        raise _only_pairs("Giving symbols for labels")
+
+    def with_query(self, query: str) -> Prompts:
+        raise _only_pairs("Asking another query, as calibration does,")
 
     def place_free(self, prompts: Prompts) -> Prompts:
         return prompts
@@ -118,3 +131,7 @@ class Origin(ABC):
     def alternatives(self) -> Alternatives | None:
         """The other right answers, if any prompt has several."""
         return None
+
+
+def _only_pairs(what: str) -> ValueError:
+    return ValueError(f"{what} takes prompts that were made from pairs of text.")

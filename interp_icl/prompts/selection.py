@@ -33,8 +33,8 @@ _ROLES = {name: [role] for role, name in ROLE_NAMES.items()} | {
     "demonstrations": _DEMONSTRATION,
     "query": [Role.QUERY_TEMPLATE, Role.QUERY_INPUT, Role.ANSWER],
 }
-NAMES = ("last", *_ROLES)
-_NUMBERED = ("demonstrations", "template", "inputs", "labels")
+NAMES = ("last", *_ROLES, "before_labels")
+_NUMBERED = ("demonstrations", "template", "inputs", "labels", "before_labels")
 _TERM = re.compile(r"\s*(?P<name>\w+)(?:\[(?P<number>-?\d{1,9})\])?(?P<end>\.last)?\s*")
 
 
@@ -83,6 +83,8 @@ def _term(prompts: Prompts, term: str) -> Tensor:
 def _named(prompts: Prompts, name: str) -> Tensor:
     if name == "last":
         return prompts.last_tokens()
+    if name == "before_labels":
+        return prompts.predicting()
     if name in _ROLES:
         lowest, highest = min(_ROLES[name]), max(_ROLES[name])  # the roles of a name follow each other
         return (prompts.roles >= lowest) & (prompts.roles <= highest)

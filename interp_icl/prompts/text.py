@@ -14,7 +14,15 @@ import torch
 
 from interp_icl.checks import whole_number
 from interp_icl.prompts import corruption
-from interp_icl.prompts.cells import Pair, all_answers, as_pair, comparable, distinct_outputs, right_answers
+from interp_icl.prompts.cells import (
+    Fields,
+    Pair,
+    all_answers,
+    as_pair,
+    comparable,
+    distinct_outputs,
+    right_answers,
+)
 from interp_icl.prompts.choices import (
     MAX_CHOICES,
     Alternatives,
@@ -27,6 +35,7 @@ from interp_icl.prompts.choices import (
 )
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, require_prompts
 from interp_icl.prompts.origin import Item, Origin
+from interp_icl.prompts.symbols import SYMBOLS, renamed, symbols_for
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format, answer_lead, attached, fill
 from interp_icl.prompts.tokens import TokenOrigin, Tokens, stack, tokenize, tokenizer_of
 
@@ -120,13 +129,15 @@ class TextOrigin(TokenOrigin):
         if kind == corruption.ALIGNED:
             return self._with_random_tokens(seed)
         words = cache(lambda: _ordinary_words(self.tokenizer, set().union(*map(all_answers, self.answers))))
-        items, stayed = [], []
+        shown = []
         for item, task in zip(self.items, self._task_of_each(), strict=True):
             # Seeded by content, so that shared demonstrations stay shared and subsets agree with the whole.
             rng = random.Random(repr((seed, item.demonstrations)))
-            inputs, right = ([pair[side] for pair in item.demonstrations] for side in (0, 1))
+            right = [label for _, label in item.demonstrations]
             if kind == corruption.RANDOM:
                 labels = rng.choices(words(), k=len(right))
+            elif kind == corruption.DRAWN:
+                labels = rng.choices(self.answers[task], k=len(right))
             elif kind == corruption.RESHUFFLED and self.are_labels:
                 labels = corruption.at_chance(right, rng)
             else:
@@ -136,12 +147,52 @@ class TextOrigin(TokenOrigin):
                     if label in right_answers(output):  # as one of its later answers
                         wrong[place] = draw(right_answers(output))
                 labels = [label or rng.choice(words()) for label in wrong]
-            stayed += [new in right_answers(old) for new, old in zip(labels, right, strict=True)]
-            items.append(item._replace(demonstrations=tuple(zip(inputs, labels, strict=True))))
+            shown.append(labels)
+        return self._showing(shown)
+
+    def partly_wrong(self, share: float, seed: int) -> Prompts:
+        shown = []
+        for item, all_wrong in zip(self.items, self.control(corruption.WRONG, seed).items, strict=True):
+            shots = len(item.demonstrations)
+            ranks = random.Random(repr((item.demonstrations, seed))).sample(range(shots), shots)
+            sources = [all_wrong if rank < round(share * shots) else item for rank in ranks]
+            shown.append([source.demonstrations[demo][1] for demo, source in enumerate(sources)])
+        return self._showing(shown)
+
+    def _showing(self, shown: Sequence[Sequence[str]]) -> Prompts:
+        """The same prompts with these labels."""
+        items, stayed = [], []
+        for item, labels in zip(self.items, shown, strict=True):
+            pairs = list(zip(item.demonstrations, labels, strict=True))
+            stayed += [label in right_answers(output) for (_, output), label in pairs]
+            items.append(item._replace(demonstrations=tuple((text, label) for (text, _), label in pairs)))
         prompts = replace(self, items=items).build()
         return replace(
             prompts, settings=prompts.settings | {"labels_right": sum(stayed) / max(1, len(stayed))}
         )
+
+    def with_symbols(self, seed: int) -> Prompts:
+        if not self.are_labels:
+            raise ValueError("Symbols stand in for a few labels, and this task has many different answers.")
+        labels = [all_answers(outputs) for outputs in self.answers]
+        items = []
+        for item, task in zip(self.items, self._task_of_each(), strict=True):
+            if strangers := {label for _, label in item.demonstrations} - set(labels[task]):
+                raise ValueError(
+                    f"The label {min(strangers)!r} is not among the choices, so it has no symbol."
+                )
+            symbols = symbols_for(labels[task], random.Random(repr((seed, item.demonstrations))))
+            demonstrations = tuple((text, renamed(label, symbols)) for text, label in item.demonstrations)
+            items.append(Item(demonstrations, item.query, renamed(item.answer, symbols)))
+        answers = tuple(tuple(SYMBOLS[: len(of_task)]) for of_task in labels)
+        lead = _lead(self.tokenizer, self.format, max(answers, key=len))
+        return replace(self, items=items, answers=answers, lead=lead).build()
+
+    def with_query(self, query: str) -> Prompts:
+        if not isinstance(query, str):
+            raise ValueError(f"A query is text, not {query!r}.")
+        text = Fields(dict.fromkeys(self.format.fields, query)) if self.format.fields else query
+        return replace(self, items=[item._replace(query=text) for item in self.items]).build()
 
     def _with_random_tokens(self, seed: int) -> Prompts:
         """Made from tokens, since text could not promise their number."""
@@ -263,7 +314,11 @@ class TextOrigin(TokenOrigin):
         rivals = offered[self._task_of_each()] & ~right
         if not rivals.any(1).all():
             raise ValueError("This metric needs a wrong choice for each prompt, and for some all are right.")
-        return Choices(spelt, right, rivals, versions=None if one_token else versions)
+        return Choices(answers, spelt, right, rivals, versions=None if one_token else versions)
+
+
+def _lead(tokenizer: Any, layout: Format, answers: Sequence[str]) -> str:
+    return answer_lead(tokenizer, layout.skeleton(tokenizer, 0)[-2].text, answers)
 
 
 def _without_first_demonstration(tokens: Tokens) -> Tokens:
@@ -342,11 +397,10 @@ def from_items(
     are_labels = are_few(len(answers), len({text for text, _ in pairs}) if choices is None else None)
     are_labels = are_labels and len(all_answers(answers)) <= MAX_CHOICES and foils is None
     tokenizer, layout = tokenizer_of(model), layout.for_inputs([text for text, _ in pairs])
-    between = layout.skeleton(tokenizer, 0)[-2].text
     tried = dict.fromkeys(
         [*list(answers)[:_LEADS_TRIED], *(answer for item in items for answer in right_answers(item.answer))]
     )
-    lead = answer_lead(tokenizer, between, [*tried, *(foils or ())])
+    lead = _lead(tokenizer, layout, [*tried, *(foils or ())])
     origin = TextOrigin(tokenizer, items, layout, model.cfg.n_ctx, (tuple(answers),), are_labels, lead, foils)
     prompts = origin.build()
     tuned = getattr(model.cfg, "training_run", {}).get("scheme", "causal")

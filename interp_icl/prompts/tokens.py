@@ -148,25 +148,25 @@ class TokenOrigin(Origin):
             raise ValueError("These prompts were made for a model with another vocabulary.")
         if ids[-1] >= model.cfg.d_vocab:
             raise ValueError(
-                f"The token {self._names(torch.tensor(ids[-1:]))[0]!r} has the id {ids[-1]}, past the "
+                f"The token {self.output_names(torch.tensor(ids[-1:]))[0]!r} has the id {ids[-1]}, past the "
                 f"model's vocabulary of {model.cfg.d_vocab}. Its tokenizer has another vocabulary."
             )
 
-    def _names(self, ids: torch.Tensor) -> list[str]:
+    def output_names(self, ids: torch.Tensor) -> list[str]:
         if self.tokenizer is None:
-            return [str(token) for token in ids.tolist()]
+            return super().output_names(ids)
         return [self.tokenizer.decode([token]) for token in ids.tolist()]
 
     def token_names(self, prompts: Prompts, index: int) -> list[str]:
-        return self._names(prompts.inputs[index][prompts.roles[index] != Role.PAD])
+        return self.output_names(prompts.inputs[index][prompts.roles[index] != Role.PAD])
 
     def selected_names(self, prompts: Prompts, selected: torch.Tensor) -> list[str]:
         distinct, places = prompts.inputs[selected].unique(return_inverse=True)
-        names = self._names(distinct)
+        names = self.output_names(distinct)
         return [names[place] for place in places.tolist()]
 
     def target_names(self, prompts: Prompts, index: int) -> list[str]:
-        return self._names(prompts.targets[index][prompts.scored[index]])
+        return self.output_names(prompts.targets[index][prompts.scored[index]])
 
     def contents(self, prompts: Prompts) -> list[Item]:
         contexts = (tokens[: last + 1] for tokens, last in zip(prompts.inputs, prompts.last, strict=True))
@@ -187,7 +187,7 @@ class TokenOrigin(Origin):
     def answering(self, prompts: Prompts, source: Prompts) -> Prompts:
         for index in range(len(prompts)):
             endings = [
-                self._names(side.inputs[index, side.last[index]][None])[0] for side in (prompts, source)
+                self.output_names(side.inputs[index, side.last[index]][None])[0] for side in (prompts, source)
             ]
             if endings[0].endswith(" ") != endings[1].endswith(" "):
                 raise ValueError(

@@ -273,7 +273,7 @@ class VectorOrigin(Origin):
             raise ValueError("This metric takes one query for each prompt.")
         classes, correct = self.reader.classes, self.examples.noiseless[:, -1]
         right = F.one_hot(correct, classes).bool()
-        return Choices([[label] for label in range(classes)], right, ~right)
+        return Choices(list(map(str, range(classes))), [[label] for label in range(classes)], right, ~right)
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         asked = torch.column_stack([self.examples.xs[:, -1].float(), self.examples.noiseless[:, -1].float()])

@@ -79,7 +79,10 @@ class Result(ABC):
             "The prompts share their demonstrations. Intervals are conditional on that one set of "
             "demonstrations, and do not show how much another set would change the result."
         )
-        return [shared] * bool(self._described("prompts").get("shared")) + self.optimizer_notes()
+        prompts = self._described("prompts")
+        if sets := prompts.get("sets"):
+            shared = f"Intervals are over queries, and are conditional on the {sets} sets of demonstrations."
+        return [shared] * bool(prompts.get("shared") or sets) + self.optimizer_notes()
 
     def optimizer_notes(self) -> list[str]:
         """For a model trained here, the optimiser, since it may change the mechanism that is learnt."""

@@ -68,3 +68,9 @@ def difference_note(base: str) -> str:
         f"'difference' is each row minus {base!r} on the same prompts. Compare by its interval, since two "
         "rows' own intervals can overlap when their difference is clear."
     )
+
+
+def interval_text(estimate: tuple[float, float, float], digits: int) -> str:
+    """A (mean, low, high) as ``0.50 [0.40, 0.60]``."""
+    mean, low, high = estimate
+    return f"{mean:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from interp_icl.checks import one_of, whole_number
 from interp_icl.results import arrays
+from interp_icl.results.heads import most_harmful
 from interp_icl.results.labels import numbered
 from interp_icl.results.values import PerPrompt
-from interp_icl.views import maps
+from interp_icl.views import figures, maps
 from interp_icl.views.canvas import Canvas
 
 
@@ -146,3 +147,49 @@ class LayerFits(Grid):
         nearness = (self.mean.amax() / self.mean.clamp(min=1e-12)).log10().numpy()
         title = "nearness: log10 of the largest squared distance over this one"
         maps.heatmaps(canvas, nearness, [title], self.rows, self.columns, self.names)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Saliency(Grid):
+    """The saliency of each kind of pair of tokens (column) in each layer (row)."""
+
+    def _heatmap(self) -> Sequence[str]:
+        return ()
+
+    def draw(self, canvas: Canvas) -> None:
+        measured = {"the given prompts": self.values, "control": self.control}
+        tables = {
+            name: arrays.table(self._in_cells(cells)) for name, cells in measured.items() if cells is not None
+        }
+        panels = canvas.panels(len(tables), (3 + 3.8 * len(tables), 3.5), share_y=True, titled=True)
+        for axes, (title, table) in zip(panels, tables.items(), strict=True):
+            lines = figures.lines_of(table, self.names[1])
+            ylabel = self.measures[0] if axes is panels[0] else ""
+            keys = figures.draw_curves(axes, torch.arange(len(self.rows)).numpy(), lines, "layer", ylabel)
+            axes.set_title(title, fontsize="medium")
+        canvas.legend(keys)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class HeadScores(Grid):
+    """The change in a metric that each head brings about [1, layer, head, prompt]."""
+
+    def _merit(self, means: Any) -> Any:
+        return -means if self.settings["lower_is_better"] else means
+
+    @property
+    def merit(self) -> Tensor:
+        """The mean change [layer, head], with the sign for which higher is better."""
+        merit: Tensor = self._merit(self.mean[0])
+        return merit
+
+    def top(self, k: int = 10, measure: str | None = None) -> list[tuple[int, int]]:
+        """The ``k`` heads that help most, as (layer, head)."""
+        one_of("measure", measure or self.measures[0], self.measures)
+        return most_harmful(self.merit[..., None], True)[: whole_number("k", k, 0)]
+
+    def _table_note(self) -> str:
+        return "The table lists the heads that help most, and picking extremes overstates them."
+
+    def shown(self) -> pd.DataFrame:
+        return self._frame.loc[self._merit(self._frame["mean"]).nlargest(10).index]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pandas as pd
 import torch
@@ -42,7 +42,7 @@ class Lines(PerPrompt):
     base: str | None = None
 
     @classmethod
-    def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> "Lines":
+    def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> Self:
         """From each line's values [x, prompt]."""
         values = torch.stack([line.double() for line in lines.values()])
         return cls(values=values, x=torch.tensor(list(x)), lines=list(lines), **fields)

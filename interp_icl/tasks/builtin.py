@@ -9,9 +9,17 @@ from interp_icl.prompts.cells import Pair
 from interp_icl.tasks.files.pairs import read_pairs
 
 BuiltinName = Literal[
-    "antonym", "country-capital", "past-tense", "capitalize", "first-letter", "next-number", "parity"
+    "antonym",
+    "country-capital",
+    "past-tense",
+    "animal-or-country",
+    "topic",
+    "capitalize",
+    "first-letter",
+    "next-number",
+    "parity",
 ]
-_LISTS = ("antonym", "country-capital", "past-tense")
+_LISTS = ("antonym", "country-capital", "past-tense", "animal-or-country", "topic")
 
 
 def _listed(name: str) -> list[Pair]:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import random
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from interp_icl.checks import whole_number
-from interp_icl.prompts.cells import Pair, as_pair, comparable, distinct_pairs
+from interp_icl.prompts.cells import Pair, all_answers, as_pair, distinct_outputs, distinct_pairs
 from interp_icl.prompts.core import MAX_PROMPTS, Prompts, check_size
+from interp_icl.prompts.symbols import renamed
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, from_items
 from interp_icl.tasks.builtin import BuiltinName, builtin_pairs
+from interp_icl.tasks.drawing import Pool, draw_items, draw_sets
 from interp_icl.tasks.files.columns import listed
 from interp_icl.tasks.files.pairs import read_pairs, table_pairs
 from interp_icl.tasks.files.records import is_table
+from interp_icl.tasks.labels import NewLabels, new_names
 
 DEFAULT_PROMPTS = 64
 
@@ -92,6 +94,25 @@ class TextTask:
         source = f" ({self.source})" if self.source else ""
         return f"TextTask {self.name!r}{source}: {len(self)} pairs, such as {self.pairs[0]}"
 
+    @property
+    def labels(self) -> list[str]:
+        """The distinct outputs, sorted."""
+        return sorted(all_answers(output for _, output in self.pairs))
+
+    def relabelled(self, labels: NewLabels, seed: int = 0) -> TextTask:
+        """The same inputs with other labels.
+
+        Args:
+            labels: A dict with a new name for every label, such as ``{0: "negative", 1: "positive"}``;
+                ``"flipped"``, for each label to take the next one's name; or ``"symbols"``.
+            seed: Decides which label gets which symbol.
+        """
+        names = new_names(self.labels, labels, whole_number("seed", seed, 0))
+        pairs = [(text, renamed(output, names)) for text, output in self.pairs]
+        return TextTask(
+            pairs, f"{self.name}, {labels if isinstance(labels, str) else 'relabelled'}", self.source
+        )
+
     def prompts(
         self,
         model: Any,
@@ -100,6 +121,8 @@ class TextTask:
         seed: int = 0,
         *,
         shared: bool = False,
+        sets: int | None = None,
+        balanced: bool = False,
         shown: TextTask | None = None,
         template: str = DEFAULT_TEMPLATE,
         instruction: str | None = None,
@@ -117,11 +140,15 @@ class TextTask:
             shots: Demonstrations in each prompt.
             shared: Use the same demonstrations for all prompts. That is much faster, but intervals
                 are then conditional on that one draw.
+            sets: Ask the same ``n`` queries after each of this many shared sets of demonstrations.
+            balanced: Show every label equally often, as nearly as any first few demonstrations allow.
             shown: Draw the demonstrations from this task, and only the queries from this one.
             template, instruction, chat, chat_options, bos, choices: As for ``text_prompts``.
         """
         count = DEFAULT_PROMPTS if n is None else whole_number("n", n, 1, MAX_PROMPTS)
         shots = whole_number("shots", shots, 0)
+        if sets is not None:
+            whole_number("sets", sets, 1, MAX_PROMPTS // count)
         pairs = distinct_pairs(self.pairs)
         pool = pairs if shown is None else distinct_pairs(shown.pairs)
         needed = shots + 1 if shown is None else shots
@@ -130,25 +157,34 @@ class TextTask:
                 f"Too few pairs: {shots} shots and a query take {shots + 1} distinct pairs, "
                 f"and {(shown or self).name!r} has {len(pool)}."
             )
+        if balanced and 2 * len(distinct_outputs(pool)) > len(pool):
+            raise ValueError(f"balanced=True is for labels that repeat, and most of {self.name!r} do not.")
         seed = whole_number("seed", seed, 0)
         rng = random.Random(seed)
         layout = Format(template, instruction, chat, bos, chat_options)
         known = pairs + pool
         # One prompt is enough to refuse a bad format or far too many shots, before drawing all of them.
-        trial_items = draw_items(pairs, pool, 1, shots, random.Random(seed))
-        trial = from_items(model, trial_items, layout, known, choices)
-        check_size(count, int(trial.lengths))
-        if shared or shots == 0:
-            items = _draw_shared(pairs, pool, shots, rng)
-            if n is not None and len(items) < n:
+        source = Pool(pool, balanced)
+        trial = from_items(
+            model, draw_items(pairs, source, 1, shots, random.Random(seed)), layout, known, choices
+        )
+        check_size(count * (sets or 1), int(trial.lengths))
+        if shared or sets or shots == 0:
+            drawn, queries = draw_sets(pairs, source, sets or 1, shots, rng)
+            if n is not None and len(queries) < n:
                 raise ValueError(
-                    f"Too few pairs: with {shots} demonstrations shared by all prompts, {self.name!r} "
-                    f"gives {len(items)} different prompts, not n={n}."
+                    f"Too few pairs: with {shots * len(drawn)} demonstrations shared by all prompts, "
+                    f"{self.name!r} gives {len(queries)} different prompts, not n={n}."
                 )
+            items = [Item(shown_pairs, *query) for shown_pairs in drawn for query in queries[:count]]
         else:
-            items = draw_items(pairs, pool, count, shots, rng)
-        prompts = from_items(model, items[:count], layout, known, choices)
-        about = {"task": self.name, "seed": seed} | ({"source": self.source} if self.source else {})
+            items = draw_items(pairs, source, count, shots, rng)
+        prompts = from_items(model, items, layout, known, choices)
+        about: dict[str, Any] = {"task": self.name, "seed": seed} | (
+            {"source": self.source} if self.source else {}
+        )
+        about |= {"balanced": True} if balanced else {}
+        about |= {"sets": sets} if sets and sets > 1 and shots else {}
         return replace(prompts, settings=about | prompts.settings)
 
 
@@ -156,41 +192,3 @@ def names_a_file(name: str) -> bool:
     """As opposed to a built-in task."""
     path = Path(name)
     return path.is_file() or bool(path.suffix) or len(path.parts) > 1
-
-
-def _comparable_pair(pair: Pair) -> Pair:
-    return comparable(pair[0]), comparable(pair[1])
-
-
-def _gives_away(demonstration: Pair, query: Pair) -> bool:
-    shown = _comparable_pair(demonstration)
-    asked = _comparable_pair(query)
-    return shown[0] == asked[0] or shown == asked[::-1]
-
-
-def _draw_shared(pairs: list[Pair], pool: list[Pair], shots: int, rng: random.Random) -> list[Item]:
-    order = rng.sample(pairs, len(pairs))
-    demonstrations = tuple(order[:shots] if pool is pairs else rng.sample(pool, shots))
-    queries = [query for query in order if not any(_gives_away(shown, query) for shown in demonstrations)]
-    if not queries:
-        raise ValueError("Too few pairs: every remaining query is given away by a demonstration.")
-    return [Item(demonstrations, *query) for query in queries]
-
-
-def draw_items(pairs: list[Pair], pool: list[Pair], n: int, shots: int, rng: random.Random) -> list[Item]:
-    same_pair = Counter(map(_comparable_pair, pool))
-    same_input = Counter(text for text, _ in same_pair.elements())
-    items: list[Item] = []
-    while len(items) < n:
-        for query in rng.sample(pairs, len(pairs))[: n - len(items)]:
-            asked = _comparable_pair(query)
-            spare = same_input[asked[0]] + max(1, same_pair[asked[::-1]])
-            drawn = rng.sample(pool, min(len(pool), shots + spare))
-            usable = [pair for pair in drawn if not _gives_away(pair, query)]
-            if len(usable) < shots:
-                raise ValueError(
-                    f"Too few pairs: only {len(usable)} can be shown without giving away the query "
-                    f"{query[0]!r}, and {shots} shots were asked for."
-                )
-            items.append(Item(tuple(usable[:shots]), *query))
-    return items

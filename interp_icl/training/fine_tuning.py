@@ -20,8 +20,9 @@ from interp_icl.prompts.schemes import named_scheme
 from interp_icl.prompts.templates import DEFAULT_TEMPLATE, Format
 from interp_icl.prompts.text import Item, text_prompts
 from interp_icl.settings import Int, PositiveInt, settings_class
+from interp_icl.tasks.drawing import Pool, draw_items
 from interp_icl.tasks.splits import pair_groups
-from interp_icl.tasks.text import TextTask, draw_items
+from interp_icl.tasks.text import TextTask
 from interp_icl.training.config import BatchSize, OptimizerConfig, Schedule
 
 _VALIDATION_PROMPTS = 32
@@ -86,14 +87,14 @@ class LanguageObjective:
         self.model = Tunable(config.base, config.revision, config.lora, config.seed)
         self.network = self.model.original_model.to(device)
         rng = random.Random(config.seed)
-        self.pairs = []
+        self.pools = []
         held = []
         for pairs in config.tasks.values():
             groups = pair_groups(pairs, config.seed)
             cut = max(1, len(groups) // _VALIDATION_SHARE)
             held.append([pair for group in groups[:cut] for pair in group])
-            self.pairs.append([pair for group in groups[cut:] for pair in group])
-        in_turn = islice(cycle(zip(held, self.pairs, strict=True)), _VALIDATION_PROMPTS)
+            self.pools.append(Pool([pair for group in groups[cut:] for pair in group]))
+        in_turn = islice(cycle(zip(held, self.pools, strict=True)), _VALIDATION_PROMPTS)
         items = [draw_items(asked, shown, 1, config.shots, rng)[0] for asked, shown in in_turn]
         size = config.batch_size
         self.validation = [self._prompts(items[start : start + size]) for start in range(0, len(items), size)]
@@ -104,8 +105,8 @@ class LanguageObjective:
 
     def batch(self, step: int) -> Prompts:
         rng = random.Random(f"{self.config.seed} {step}")
-        tasks = rng.choices(self.pairs, k=self.config.batch_size)
-        return self._prompts([draw_items(pairs, pairs, 1, self.config.shots, rng)[0] for pairs in tasks])
+        pools = rng.choices(self.pools, k=self.config.batch_size)
+        return self._prompts([draw_items(pool.pairs, pool, 1, self.config.shots, rng)[0] for pool in pools])
 
     def losses(self, prompts: Prompts) -> Tensor:
         """The answer's negative log-probability, over its number of tokens [prompt]."""

@@ -11,11 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from interp_icl.views.canvas import Canvas, literal, panels_across
-from interp_icl.views.style import BLUE, COLOURS, RED, name_ticks, short, tidy
+from interp_icl.views.style import ABSENT, BLUE, COLOURS, RED, name_ticks, short, tidy
 from interp_icl.views.tables import cell_name
 
 MOST_DOTS = 100
 _MOST_TABLE_ROWS = 30
+_MOST_NAMED = 4
 _PART_COLOURS = [colour for colour in COLOURS[::-1] if colour != "#000000"]  # black is for their total
 
 
@@ -166,6 +167,20 @@ def split_bars(canvas: Canvas, totals: pd.DataFrame, parts: Mapping[str, np.ndar
     axes.set_yticks(rows, totals.index, fontsize="small")
     axes.use_sticky_edges = False
     axes.set(xlabel=literal(label), ylim=(len(rows) - 0.4, -0.6))
+    tidy(axes)
+    canvas.legend(keys)
+
+
+def named_points(canvas: Canvas, points: pd.DataFrame, groups: Mapping[str, pd.Series]) -> None:
+    """A scatter of two columns. The rows of each group get its colour, and the outermost ones their names."""
+    axes = canvas.axes((7, 4.2))
+    x, y = (points[column] for column in points.columns)
+    keys: dict[str, Artist] = {"other": axes.scatter(x, y, s=10, color=ABSENT)}
+    for (name, members), colour in zip(groups.items(), COLOURS, strict=False):
+        keys[name] = axes.scatter(x[members], y[members], s=22, color=colour)
+        for label, point in points[members].head(_MOST_NAMED).iterrows():
+            axes.annotate(f" {label}", tuple(point), fontsize="x-small", va="bottom")
+    axes.set(xlabel=points.columns[0], ylabel=points.columns[1])
     tidy(axes)
     canvas.legend(keys)
 

@@ -14,6 +14,8 @@ from interp_icl.views.canvas import Canvas, literal, panels_across
 from interp_icl.views.style import ABSENT, name_ticks, short
 
 _MOST_ACROSS = 4
+_MOST_WRITTEN = 14
+_LONGEST_TOKEN = 14
 
 
 def heatmaps(
@@ -55,6 +57,42 @@ def heatmaps(
             axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.04, 1)))
     if same_scale:
         canvas.colour_bar(image, quantities[0])
+
+
+def confusions(canvas: Canvas, counts: np.ndarray, titles: Sequence[str], classes: Sequence[str]) -> None:
+    """Counts [panel, right label, chosen label], shaded by their share of each row."""
+    side = min(5.0, max(2.2, 0.4 * len(classes)))
+    room = 0.07 * max(len(short(name)) for name in classes)
+    size = 1.6 + room + side * len(counts), 1.5 + side + room / 2
+    panels = canvas.panels(len(counts), size, share_y=True, titled=True)
+    shares = counts / counts.sum(2, keepdims=True).clip(min=1)
+    for axes, of_panel, shades, title in zip(panels, counts, shares, titles, strict=True):
+        image = _image(axes, shades, "Blues", 0, 1)
+        if len(classes) <= _MOST_WRITTEN:
+            _write_cells(axes, of_panel.astype(str), shades)
+        axes.set_title(literal(title), fontsize="medium")
+        axes.set_xlabel("chosen label")
+        name_ticks(axes.xaxis, classes, 20, rotation=35, ha="right")
+        name_ticks(axes.yaxis, classes, 20)
+    panels[0].set_ylabel("right label")
+    canvas.colour_bar(image, "share of the row")
+
+
+def ranked_tokens(
+    axes: Axes, tokens: Sequence[Sequence[str]], shares: np.ndarray, rows: Sequence[str]
+) -> None:
+    """Tokens [row, rank], each shaded by its probability."""
+    _image(axes, shares, "Blues", 0, 1)
+    _write_cells(axes, np.array([[token[:_LONGEST_TOKEN] for token in row] for row in tokens]), shares)
+    name_ticks(axes.xaxis, [str(rank + 1) for rank in range(shares.shape[1])], 10)
+    name_ticks(axes.yaxis, rows, 40, fontsize="small")
+    axes.set_xlabel("rank")
+
+
+def _write_cells(axes: Axes, texts: np.ndarray, shades: np.ndarray) -> None:
+    for (row, column), text in np.ndenumerate(texts):
+        colour = "white" if shades[row, column] > 0.6 else "black"
+        axes.text(column, row, literal(str(text)), color=colour, ha="center", va="center", fontsize="small")
 
 
 def _largest(values: np.ndarray) -> float:

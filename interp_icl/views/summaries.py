@@ -46,6 +46,7 @@ def draw(canvas: Canvas, summary: xr.Dataset, heatmap: Sequence[str] = ()) -> No
         x = ordered[-1]
         others = [axis for axis in free if axis != x]
         few = [axis for axis in others if summary.sizes[axis] <= _MOST_LINES]
+        few.sort(key=lambda axis: axis != "line")  # joined curves keep their lines, in a panel for each part
         if few or not others or x == "number":
             return _curves(canvas, summary, x, (few or others)[:1])
         if all(axis not in ordered and summary.sizes[axis] > 3 * _MOST_ROWS for axis in others):

@@ -14,7 +14,8 @@ from interp_icl.tasks.builtin import BUILTIN_TASKS
 def test_builtin_tasks(name):
     task = icl.TextTask.builtin(name)
     assert len(dict(task.pairs)) == len(task.pairs) >= 150
-    assert ("model-labelled" in task.source) == (name in ("antonym", "country-capital", "past-tense"))
+    is_computed = name in ("capitalize", "first-letter", "next-number", "parity")
+    assert ("model-labelled" in task.source) != is_computed
 
 
 @given(st.integers(0, 999), st.booleans())

@@ -152,7 +152,7 @@ def unembed(model: Any, hidden: Tensor, whole: bool = False) -> Outputs:
     like = weight_like(model)
     weight, bias = affine_map(model.unembed, like)
 
-    def part(tokens: slice, columns: slice | Tensor) -> Tensor:
+    def part(tokens: slice | Tensor, columns: slice | Tensor) -> Tensor:
         logits = wide_linear(hidden[:, tokens], weight[columns], None if bias is None else bias[columns])
         transformed: Tensor = model.adapter.apply_output_logits_transform(logits)
         return transformed.to(like.device)

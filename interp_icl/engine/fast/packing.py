@@ -51,6 +51,8 @@ def shared_prefix(batch: Batch, edits: Collection[Edit]) -> int:
     parts = () if prompts.sides is None else (prompts.sides, prompts.demos)
     for tensor in (prompts.inputs, prompts.positions, *parts, *selections):
         alike &= (tensor == tensor[:1]).all(0).reshape(batch.width, -1).all(1)
+    if prompts.reach is not None:  # up to the end of the first branch, a tree is causal
+        alike &= torch.arange(batch.width) < prompts.reach[prompts.real].min()
     if prompts.mask is None:
         length = int(alike.cumprod(0).sum())
         shown = prompts.demos >= 0
@@ -147,7 +149,7 @@ def _blocks(
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Cut (prompts, queries, keys) into runs of queries, each with only the keys that its mask shows it."""
     index = torch.arange(wanted.shape[1])
-    if prompts.rule is None or len(index) <= 2 * _BLOCK_QUERIES:
+    if prompts.is_causal or prompts.mask is not None or len(index) <= 2 * _BLOCK_QUERIES:
         yield from parts
         return
     for who, asks, seen in parts:

@@ -37,6 +37,8 @@ def fast_path_problem(model: Any, modules: list[nn.Module], prompts: Prompts) ->
     The check uses the longest prompt and is repeated for longer ones, so that it also catches a limit on
     attention's range that the model's config does not declare. Where there can be none, a short one will do.
     """
+    if prompts.reach is not None:  # prompts are joined into trees only after they have passed
+        return None
     state = (
         weight_like(model).dtype,
         model.compatibility_mode,

@@ -10,6 +10,8 @@ from interp_icl.prompts.core import Positions, Role, positions_name
 from interp_icl.results.grids import Grid
 from interp_icl.results.sweeps import Sweep
 
+UNRELATED = "the same change on prompts with random labels"
+
 
 def named_selections(positions: Positions | Sequence[Positions]) -> dict[str, Positions]:
     """One selection of tokens or several, by the names that results give them."""
@@ -20,15 +22,15 @@ def named_selections(positions: Positions | Sequence[Positions]) -> dict[str, Po
 
 
 def layer_grid(
-    depth: int, effects: Sweep, control: Sweep | None, about: dict[str, Any], **fields: Any
+    rows: Sequence[object], effects: Sweep, control: Sweep | None, about: dict[str, Any], **fields: Any
 ) -> Grid:
-    """From sweeps whose variants are named ``(layer, column)``. Cells without a variant are NaN."""
+    """From sweeps whose variants are named ``(row number, column)``. Cells without a variant are NaN."""
     names: Any = effects.variants
     columns = list(dict.fromkeys(column for _, column in names))
 
     def laid_out(swept: Sweep) -> Tensor:
-        cells = swept.values.new_full((1, depth, len(columns), swept.values.shape[1]), torch.nan)
-        cells[0, [layer for layer, _ in names], [columns.index(column) for _, column in names]] = swept.values
+        cells = swept.values.new_full((1, len(rows), len(columns), swept.values.shape[1]), torch.nan)
+        cells[0, [row for row, _ in names], [columns.index(column) for _, column in names]] = swept.values
         return cells
 
     if control is None:
@@ -37,7 +39,7 @@ def layer_grid(
         values=laid_out(effects),
         control=None if control is None else laid_out(control),
         measures=[f"change in {effects.settings['metric']}"],
-        rows=[str(layer) for layer in range(depth)],
+        rows=list(map(str, rows)),
         columns=list(map(str, columns)),
         queries=effects.queries,
         settings=about | effects.settings,

@@ -117,7 +117,7 @@ def _patched(
         about["labels_right"] = corrupted.settings["labels_right"]
     source, explanation = _described(prompts, corrupted, is_given=reference is not None)
     return layer_grid(
-        len(model.blocks),
+        range(len(model.blocks)),
         replace(effects, settings=effects.settings | {"prompts": prompts.describe()}),
         None if unmapped is None else patched_from(unmapped),
         about,

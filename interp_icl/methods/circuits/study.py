@@ -10,7 +10,8 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.calls import analysis
 from interp_icl.engine.sites import is_live
 from interp_icl.methods.circuits.attribution import attribute_logits
-from interp_icl.methods.circuits.interventions import ablate_mlps, knock_out
+from interp_icl.methods.circuits.flow import knock_out
+from interp_icl.methods.circuits.mlps import ablate_mlps
 from interp_icl.methods.circuits.patching import patch_heads, patch_layers
 from interp_icl.methods.circuits.paths import MAX_HEADS, circuit_among
 from interp_icl.methods.heads.ablation import RANDOM_DRAWS, estimated_effects, exact_effects

@@ -1,6 +1,6 @@
 """Summaries of where heads look, over many prompts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, Unpack, get_args
 
@@ -11,6 +11,7 @@ from transformer_lens import TransformerBridge
 from interp_icl.checks import one_of
 from interp_icl.engine.batches import Batch, Reads
 from interp_icl.engine.calls import RunOptions, analysis
+from interp_icl.engine.plans import task_choices
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import Place
 from interp_icl.engine.sources import Recording
@@ -19,11 +20,12 @@ from interp_icl.models.anatomy import head_counts
 from interp_icl.prompts.core import Positions, Prompts, Scheme
 from interp_icl.results.grids import Grid
 from interp_icl.results.heads import Head, head_name
+from interp_icl.results.labels import distinct
 
 _EVEN = "attention spread evenly over the visible tokens"
 _SIGNED = "Weights that are not a softmax count by their size, over the sum of sizes in their row."
 _ROLES = {"BOS": "bos"} | {name: name for name in ("text", "template", "inputs", "labels", "query")}
-Grouping = Literal["role", "demonstration", "span"]
+Grouping = Literal["role", "demonstration", "span", "class"]
 
 
 def _mass(
@@ -76,6 +78,16 @@ def _mass(
     return both
 
 
+def induction_shares(engine: Engine, like: Prompts, seed: int) -> Tensor:
+    """The induction score, and that of even attention [2, 1, layer, head, prompt], on as many prompts."""
+    repeating, source = like.origin.repeating(engine.model, like, seed)
+
+    def copies(batch: Batch) -> list[Tensor]:
+        return [source[batch.ids, : batch.width, None] == torch.arange(batch.width)]
+
+    return _mass(engine, repeating, range(len(engine.model.blocks)), source >= 0, copies)
+
+
 @analysis
 def score_heads(
     model: TransformerBridge,
@@ -95,7 +107,6 @@ def score_heads(
     engine = Engine(model, **options)
     prompts = prompts.under(scheme)
     layers = range(len(model.blocks))
-    repeating, source = prompts.origin.repeating(model, prompts, seed)
 
     def patterns(batch: Batch) -> list[Tensor]:
         index = torch.arange(batch.width)
@@ -103,11 +114,8 @@ def score_heads(
         later = index[:, None] > 1  # for token 1, the previous token is the sink
         return [(index[:, None] == index + 1) & later, labels, (index == 0) & later]
 
-    def copies(batch: Batch) -> list[Tensor]:
-        return [source[batch.ids, : batch.width, None] == torch.arange(batch.width)]
-
     on_prompts = _mass(engine, prompts, layers, prompts.real, patterns)
-    induction = _mass(engine, repeating, layers, source >= 0, copies)
+    induction = induction_shares(engine, prompts, seed)
     values, control = torch.cat([on_prompts[:, :1], induction, on_prompts[:, 1:]], 1)
     return Grid(
         values=values,
@@ -137,20 +145,19 @@ def attention_shares(
     scheme: Scheme | None = None,
     **options: Unpack[RunOptions],
 ) -> Grid:
-    """The attention of ``heads`` from ``positions``, ``by`` ``role``, ``demonstration`` or ``span``."""
+    """The attention of ``heads`` from ``positions``, ``by`` ``role``, ``demonstration`` or ``span``.
+
+    ``by="class"`` groups the label tokens by their label, and also by whether it is the query's answer.
+    """
     engine = Engine(model, **options)
     prompts = prompts.under(scheme)
     chosen = checked_heads(model, heads)
     one_of("by", by, get_args(Grouping))
-    groups = {
-        "role": _ROLES,
-        "demonstration": {str(demo): f"demonstrations[{demo}]" for demo in range(int(prompts.shots.max()))},
-        "span": {name: name for name in prompts.origin.span_names},
-    }[by]
+    groups = _groups(prompts, by)
     spans = {name: selection for name, selection in groups.items() if prompts.select(selection).any()}
     askers = prompts.select(positions)
     if not spans or not askers.any(1).all():
-        raise ValueError(f"Some prompts have no {by}s, or none of the positions to attend from.")
+        raise ValueError(f"Some prompts have no tokens to group by {by}, or none to attend from.")
 
     def keys_of(batch: Batch) -> list[Tensor]:
         return [batch.select(selection)[:, None] for selection in spans.values()]
@@ -172,3 +179,26 @@ def attention_shares(
         queries=prompts.queries,
         settings=engine.describe(prompts),
     )
+
+
+def _groups(prompts: Prompts, by: Grouping) -> Mapping[str, Positions]:
+    if by == "demonstration":
+        return {str(demo): f"demonstrations[{demo}]" for demo in range(int(prompts.shots.max()))}
+    if by == "span":
+        return {name: name for name in prompts.origin.span_names}
+    return _ROLES if by == "role" else _labels_by_class(prompts)
+
+
+def _labels_by_class(prompts: Prompts) -> dict[str, Tensor]:
+    choices = task_choices(prompts)
+    places = {name: place for place, name in enumerate(choices.names)}
+    shown = torch.full((len(prompts), int(prompts.shots.max()) + 1), -1)  # the last is for other tokens
+    for row, item in zip(shown, prompts.items, strict=True):
+        for demo, (_, label) in enumerate(item.demonstrations):
+            row[demo] = places.get(label if isinstance(label, str) else str(int(label)), -1)
+    is_label = prompts.select("labels")
+    classes = shown.gather(1, prompts.demos.long() % shown.shape[1]).where(is_label, -1)
+    is_answer = choices.right.gather(1, classes.clamp(min=0)) & (classes >= 0)
+    names = distinct([*choices.names, "the answer's class", "other classes"])
+    masks = [*(classes == place for place in places.values()), is_answer, is_label & ~is_answer]
+    return dict(zip(map(str, names), masks, strict=True))

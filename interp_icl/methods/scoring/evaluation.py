@@ -9,7 +9,7 @@ from transformer_lens import TransformerBridge
 from interp_icl.engine import metrics
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.metrics import MetricLike
-from interp_icl.engine.readouts import Readout
+from interp_icl.engine.plans import Plan
 from interp_icl.engine.runner import Engine
 from interp_icl.methods import references
 from interp_icl.prompts.answers import best_constant
@@ -38,10 +38,10 @@ def evaluate(
 
     Args:
         metric: ``logprob`` (of the whole answer; the default for text), ``prob``, ``accuracy`` (every
-            answer token is the argmax), ``label_accuracy``, ``logit_diff``, ``kl`` (from the model without
-            edits), ``token_logprob`` (one number for each scored token), ``squared_error`` (the default for
-            regression), a ``Metric``, or a function of one prompt's outputs [scored position, output] and
-            targets [scored position] that gives one number or a row of them.
+            answer token is the argmax), ``label_accuracy``, ``calibrated_accuracy``, ``logit_diff``, ``kl``
+            (from the model without edits), ``token_logprob`` (one number for each scored token),
+            ``squared_error`` (the default for regression), a ``Metric``, or a function of one prompt's
+            outputs [scored position, output] and targets [scored position] that gives one number or a row.
         scheme: An attention scheme; by default the model's own.
     """
     engine = Engine(model, **options)
@@ -97,12 +97,11 @@ def evaluate_controls(
         )
     if metric is not None:
         measures.insert(0, metrics.resolved(metric, prompts, model))
-    if measures[0].identity == metrics.KL.identity:
-        raise ValueError("kl measures what edits change, and cannot say whether demonstrations help.")
+    metrics.require_level(measures[0])
     measures = list({measure.identity: measure for measure in measures}.values())
     scores = {name: _scores(engine, version, measures) for name, version in versions.items()}
     if (commonest := commonest_answer(prompts)) is not None:
-        is_accuracy = torch.tensor([measure.rate and measure.identity is not None for measure in measures])
+        is_accuracy = torch.tensor([measure.is_accuracy for measure in measures])
         scores[COMMONEST] = commonest.where(is_accuracy[:, None], torch.nan)
     return Controls(
         values=torch.stack(list(scores.values()), 1),
@@ -120,15 +119,12 @@ def evaluate_controls(
 
 
 def _scores(engine: Engine, prompts: Prompts, measures: list[metrics.Metric]) -> Tensor:
-    """[measure, prompt]. Choices of several tokens take a pass each, so their margin is measured once."""
-
-    def run(version: Prompts, readout: Readout) -> Tensor:
-        return engine.score(version, [], readout)
-
+    """[measure, prompt]. The margin among the choices is measured only once."""
     measured = list(measures)
     if has_margin := metrics.LOGIT_DIFF in measures and metrics.LABEL_ACCURACY in measures:
         measured.remove(metrics.LABEL_ACCURACY)
-    values = dict(zip(measured, metrics.measured_together(run, prompts, measured), strict=True))
+    plan = Plan.all_of([measure.plan(prompts) for measure in measured])
+    values = dict(zip(measured, engine.follow(plan, prompts), strict=True))
     if has_margin:
         values[metrics.LABEL_ACCURACY] = metrics.LABEL_ACCURACY.function(values[metrics.LOGIT_DIFF])
     return torch.cat([values[measure] for measure in measures])
@@ -141,3 +137,9 @@ def commonest_answer(prompts: Prompts) -> Tensor | None:
     right = best_constant(prompts)
     repeated = len(prompts.queries[right > 0].unique()) > 2
     return right if prompts.origin.has_few_answers or repeated else None
+
+
+def commonest_line(prompts: Prompts, metric: metrics.Metric, points: int) -> dict[str, Tensor]:
+    """That answer as a level line [point, prompt], under its name, if the metric can score it."""
+    commonest = commonest_answer(prompts) if metric.is_accuracy else None
+    return {} if commonest is None else {COMMONEST: commonest.expand(points, -1)}

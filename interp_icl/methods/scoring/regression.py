@@ -15,7 +15,7 @@ from interp_icl.engine.runner import Engine
 from interp_icl.learners.catalog import Learner, LearnerName, learner
 from interp_icl.models.anatomy import describe_model
 from interp_icl.progress import progress_bar
-from interp_icl.prompts.core import Scheme
+from interp_icl.prompts.core import Prompts, Scheme
 from interp_icl.prompts.vectors import Examples, Reader, RegressionPrompts, numeric, reader_of
 from interp_icl.results.base import Result
 from interp_icl.results.curves import ErrorCurves
@@ -44,28 +44,15 @@ class _Curve(NamedTuple):
     tuning_error: float | None
 
 
-@analysis
-def error_curves(
-    model: TransformerBridge,
-    prompts: RegressionPrompts,
-    *,
-    learners: Sequence[LearnerName | Learner] | None = None,
+def learner_curves(
+    engine: Engine,
+    prompts: Prompts,
+    learners: Sequence[LearnerName | Learner] | None,
     tuning: RegressionPrompts | None = None,
     shots: Sequence[int] | None = None,
-    scheme: Scheme | None = None,
-    **options: Unpack[RunOptions],
 ) -> ErrorCurves:
-    """The error of predicting each prompt's point ``k`` from its first ``k``, for the model and for learners.
-
-    Args:
-        learners: Names, or results of ``icl.learner``. By default those that suit the task.
-        tuning: Other prompts, on which each learner's setting is chosen for each ``k``. By default they
-            are drawn from a separate stream of the prompts' task, and from its pool if they are. Your own
-            arrays have no task: without ``tuning``, only learners with nothing to tune can be used.
-        shots: The values of ``k``; by default up to eleven, evenly spaced.
-    """
-    engine = Engine(model, **options)
-    prompts = numeric(prompts.under(scheme), "An error curve")
+    """``error_curves`` for a small model."""
+    prompts = numeric(prompts, "An error curve")
     task = prompts.origin.task
     most = prompts.origin.shots
     spaced = evenly_spaced(range(most + 1)) if shots is None else shots
@@ -244,7 +231,7 @@ def study_regression(
         conditions[name] = task.shifted(**changes).prompts(model, n, shifted_shots, seed, seen=seen)
     results: dict[str, Result] = {}
     for index, (name, prompts) in enumerate(conditions.items()):
-        curves = error_curves(model, prompts, learners=learners, scheme=scheme, **options)
+        curves = learner_curves(Engine(model, **options), prompts.under(scheme), learners)
         results[f"shift_{index}" if index else "errors"] = replace(curves, condition=name)
     return Report(f"{about['name']} on {task.name}, {task.dim} dimensions", results, "errors")
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import one_of, whole_number
-from interp_icl.engine.branching import score_versions
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import (
@@ -21,10 +20,10 @@ from interp_icl.engine.metrics import (
     Metric,
     MetricLike,
     correctness,
-    measured_together,
     resolved,
 )
-from interp_icl.engine.readouts import Readout, widen
+from interp_icl.engine.plans import Plan
+from interp_icl.engine.readouts import widen
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.writes import head_writes
 from interp_icl.methods.heads.ablation import RANDOM_DRAWS
@@ -163,12 +162,9 @@ def _validated(engine: Engine, parts: Split, candidates: Sequence[Injection]) ->
     variants = [[candidate.edit()] for candidate in candidates]
     if parts.validation.output == "number":
         return -engine.sweep(parts.validation, variants, SQUARED_ERROR)[1:].mean(1)
-
-    def run(version: Prompts, readout: Readout) -> Tensor:
-        return engine.score(version, variants, readout)[1:]
-
-    probability, accuracy = measured_together(run, parts.validation, [PROB, ACCURACY])
-    return (probability + accuracy).mean(1)
+    plan = Plan.all_of([metric.plan(parts.validation) for metric in (PROB, ACCURACY)])
+    merit: Tensor = engine.follow(plan.then(sum), parts.validation, variants)
+    return merit[1:].mean(1)
 
 
 def _best(engine: Engine, parts: Split, candidates: Sequence[Injection]) -> int:
@@ -302,5 +298,5 @@ def _test(
     scores[SHUFFLED], scores[f"{SHUFFLED} + vector"] = engine.sweep(test.shuffled(seed), variants[:1], metric)
     most = int(test.shots.min())
     counts = sorted({*range(1, min(most, 10) + 1), most})
-    ladder = score_versions(engine, [test.first(count) for count in counts], metric)
+    ladder = engine.score_versions([test.first(count) for count in counts], metric)
     return scores | {f"{count}-shot": row for count, row in zip(counts, ladder, strict=True)}, draws

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,17 +11,16 @@ from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.metrics import ACCURACY, MetricLike, resolved
-from interp_icl.engine.readouts import EACH_OUTPUT, rescored
+from interp_icl.engine.readouts import EACH_OUTPUT
 from interp_icl.engine.runner import Engine
 from interp_icl.methods.probes.layers import probe_layers
 from interp_icl.methods.probes.targets import exact_bayes
+from interp_icl.methods.scoring.wrong_labels import wrong_labels
 from interp_icl.models.loading import load_model
 from interp_icl.prompts.vectors import RegressionPrompts
 from interp_icl.results.base import Result
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
-from interp_icl.theory.scoring import as_logits, metric_settings, one_pass_readout
 from interp_icl.training.loop import train
 from interp_icl.training.run import read_config
 
@@ -95,64 +93,6 @@ def _regret(engine: Engine, prompts: RegressionPrompts, predictions: dict[str, T
         f"prompt: that is an identity. The model ends above it on {share_above:.0%} of them.",
         base="model",
         settings=engine.describe(prompts),
-    )
-
-
-def _flipped(prompts: RegressionPrompts, wrong: Tensor) -> Any:
-    """The prompts with noiseless labels, except the other label of its pair at ``wrong`` [prompt, shot]."""
-    origin = prompts.origin
-    examples = origin.examples.points(slice(origin.shots + 1))
-    labels = examples.noiseless.clone()
-    labels[:, :-1] ^= wrong.long()  # the labels of a pair differ in their last bit
-    return prompts.arrange(replace(origin, examples=replace(examples, ys=labels)).build())
-
-
-@analysis
-def wrong_labels(
-    model: TransformerBridge,
-    prompts: RegressionPrompts,
-    shares: Sequence[float] = (0, 0.25, 0.5, 0.75, 1),
-    *,
-    metric: MetricLike = None,
-    seed: int = 0,
-    **options: Unpack[RunOptions],
-) -> Lines:
-    """The score on the true concept's labels, when a share of the examples has the other label of its pair.
-
-    Args:
-        metric: By default accuracy. It scores the exact predictor too, from its log-probabilities.
-    """
-    engine = Engine(model, **options)
-    exact_bayes(prompts)  # refuses other tasks
-    if not len(shares) or not all(0 <= share <= 1 for share in shares):
-        raise ValueError(f"shares must be numbers from 0 to 1, not {shares!r}.")
-    metric = resolved(ACCURACY if metric is None else metric, prompts, model)
-    shots = prompts.origin.shots
-    counts = sorted({round(share * shots) for share in shares})
-    rank = torch.rand(len(prompts), shots, generator=torch.Generator().manual_seed(seed)).argsort(1)
-    true_concept = prompts.parameters["task"][:, None]
-    columns = []
-    for count in counts:
-        flipped = _flipped(prompts, rank < count)
-        readout = one_pass_readout(metric, flipped, "the exact predictor")
-        exact = exact_bayes(flipped)
-        model_score = engine.score(flipped, [], readout)[0]
-        exact_score = rescored(readout, flipped, as_logits(exact.predictive[:, -1:]))
-        posterior = exact.posterior[:, -1].gather(1, true_concept)[:, 0]
-        columns.append(torch.stack([model_score, exact_score, posterior]))
-    scores = [f"model's {metric.name}", f"exact {metric.name}"]
-    names = [*scores, "exact posterior of the true concept"]
-    twins = "with" if prompts.origin.task.mirrored else "without"
-    return Lines.of(
-        dict(zip(names, torch.stack(columns, 1), strict=True)),
-        [count / max(1, shots) for count in counts],
-        labels=["share of labels flipped", "probability" if metric.rate else f"{metric.name} or probability"],
-        rates=scores if metric.rate else [],
-        base=scores[0],
-        heading=f"Wrong labels, {twins} flipped concepts in the prior",
-        explanation="Labels are flipped from their noiseless values. The true concept survives that only if "
-        "no other concept explains the flipped labels better.",
-        settings={"seed": seed} | metric_settings(metric) | engine.describe(prompts),
     )
 
 

@@ -4,27 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Unpack
 
-import torch
-from torch import Tensor
 from transformer_lens import TransformerBridge
 
 from interp_icl.checks import whole_number
-from interp_icl.engine.branching import score_versions
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.metrics import ACCURACY, PROB, Metric, MetricLike, resolved
+from interp_icl.engine.metrics import ACCURACY, PROB, MetricLike, resolved
 from interp_icl.engine.runner import Engine
-from interp_icl.prompts.core import MAX_PROMPTS, Prompts
+from interp_icl.methods.scoring.rescoring import metric_settings
+from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.results.lines import Lines
 from interp_icl.theory.bayes.bandit_prompts import bandit_prompts
-from interp_icl.theory.scoring import metric_settings
-
-
-def _scores(engine: Engine, prompts: Prompts, counts: list[int], metric: Metric) -> Tensor:
-    """The metric after each number of examples [count, prompt]."""
-    versions = [prompts.first(count) for count in counts]
-    if metric is ACCURACY:  # one pass serves all of them
-        return score_versions(engine, versions)
-    return torch.cat([engine.sweep(version, [], metric) for version in versions])
 
 
 @analysis
@@ -54,7 +43,10 @@ def informative_bandit(
         "model, no informative arm": draw(hint=True, informative=False).prompts,
     }
     metric = resolved(ACCURACY if metric is None else metric, prompts, model)
-    lines = {name: _scores(engine, asked, counts, metric) for name, asked in conditions.items()}
+    lines = {
+        name: engine.score_versions([asked.first(count) for count in counts], metric)
+        for name, asked in conditions.items()
+    }
     rates = list(lines) if metric.rate else []
     if metric in (ACCURACY, PROB):
         lines["exact posterior"] = exact[counts]

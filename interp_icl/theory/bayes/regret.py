@@ -11,7 +11,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.readouts import EACH_LOGPROB
 from interp_icl.engine.runner import Engine
-from interp_icl.methods.scoring.regression import error_curves, training_task
+from interp_icl.methods.scoring.regression import learner_curves, training_task
 from interp_icl.models.anatomy import describe_model
 from interp_icl.prompts.core import MAX_PROMPTS, check_size
 from interp_icl.prompts.vectors import RegressionPrompts, numbers
@@ -30,7 +30,7 @@ def regression_regret(
 ) -> Lines:
     """The summed error of predicting each point from those before it, beside least squares and zero."""
     counts = range(int(prompts.shots.min()) + 1)
-    curves = error_curves(model, prompts, learners=["least-squares", "zero"], shots=counts, **options)
+    curves = learner_curves(Engine(model, **options), prompts, ["least-squares", "zero"], shots=counts)
     lines = dict(zip(curves.learners, curves.values.cumsum(1), strict=True))
     notes = ["Predicting zero learns nothing, and grows in a straight line."]
     task = prompts.origin.task

@@ -16,6 +16,7 @@ from interp_icl.engine.readouts import LOGPROB
 from interp_icl.engine.runner import Engine
 from interp_icl.engine.sites import is_live
 from interp_icl.methods.scoring.evaluation import commonest_answer
+from interp_icl.methods.scoring.rescoring import one_pass_readout
 from interp_icl.models.anatomy import head_counts
 from interp_icl.models.loading import untrained_like
 from interp_icl.progress import progress_bar
@@ -26,7 +27,6 @@ from interp_icl.results.scores import COMMONEST, Comparison, Scores
 from interp_icl.theory.descent.adaptation import adapted, converged
 from interp_icl.theory.descent.similarity import MEASURES, labels_of, observe, similarities
 from interp_icl.theory.invariance.orders import MAX_ORDERS
-from interp_icl.theory.scoring import one_pass_readout
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 _TUNING_PROMPTS = 16

@@ -14,6 +14,7 @@ from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import MetricLike, correctness, resolved
 from interp_icl.engine.readouts import EACH_CHANGE, LARGEST_OUTPUT
 from interp_icl.engine.runner import Engine
+from interp_icl.methods.scoring.rescoring import metric_settings
 from interp_icl.models.anatomy import describe_model, has_experts, weight_like
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
@@ -23,7 +24,6 @@ from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
 from interp_icl.results.scores import Comparison
 from interp_icl.theory.invariance.reordering import over_orders
-from interp_icl.theory.scoring import metric_settings
 
 MAX_ORDERS = 1000
 _CHANGE = "largest output change"

@@ -9,8 +9,8 @@ from torch import Tensor
 from interp_icl.engine.metrics import Metric
 from interp_icl.engine.readouts import ACCURACY, EACH_OUTPUT, SQUARED_ERROR, rescored
 from interp_icl.engine.runner import Engine
+from interp_icl.methods.scoring.rescoring import as_logits, one_pass_readout
 from interp_icl.prompts.core import Prompts
-from interp_icl.theory.scoring import as_logits, one_pass_readout
 
 _COPIES = 10  # of the outputs, while orders are compared
 _SCORED = "outputs that are averaged over orders"
