@@ -149,6 +149,20 @@ def _patching(c: Case, variants: int, kept: str) -> float:
     return c.passes(2, kept) + c.passes(1 + 2 * variants)
 
 
+def _kinds(c: Case) -> float:
+    on_half = _patching(c, c.heads, Z) + _controls(c) + _means(c) + c.passes(4 + SETS)
+    return on_half / 2 + plain.forward(c.model, icl.repeated_prompts(c.model, c.n), PATTERN)
+
+
+def _shot_curves(c: Case) -> float:
+    counts = {0, c.shots, *(2**power for power in range(c.shots.bit_length()))}
+    return 2 * sum(plain.forward(c.model, c.prompts.first(count)) for count in counts)
+
+
+def _classify(c: Case) -> None:
+    icl.classify(c.model, icl.TextTask.builtin("animal-or-country").prompts(c.model, c.n, c.shots))
+
+
 def _circuit(c: Case) -> float:
     ranking = plain.backward(c.model, c.prompts) + c.passes(24)
     on_half = ranking + _paths(c, 6) + c.passes(2 + SETS) + c.passes(1, PATTERN)
@@ -307,6 +321,21 @@ JOBS = [
     Job("attribute_logits", shots(4), lambda c: c.passes(2, Z, "hook_mlp_out")),
     Job("ablate_mlps", shots(2), lambda c: c.passes(3 + 2 * c.layers)),
     Job("knock_out", shots(2), lambda c: c.passes(2 + 4 * c.layers)),
+    Job("attention_saliency", shots(2), lambda c: 2 * plain.backward(c.model, c.prompts)),
+    Job("function_vector_scores", shots(2), lambda c: _patching(c, c.heads, Z)),
+    Job("study_head_kinds", shots(4), _kinds),
+    Job("error_curves", shots(4), _shot_curves, note="text"),
+    Job("wrong_labels", shots(2), lambda c: c.passes(5) + c.bare(), note="text"),
+    # few_shot.py has the baselines of these.
+    Job("logit_lens", shots(4), None),
+    Job("classify", shots(4), None, _classify),
+    Job(
+        "icl_score",
+        prompts(2),
+        None,
+        lambda c: icl.icl_score(c.model, str(PAIRS), n=c.n),
+        unit="{n} passages",
+    ),
     Job("patch_layers", shots(1), lambda c: _patching(c, 3 * c.layers, STATE)),
     Job("patch_heads", shots(2), lambda c: _patching(c, c.heads, Z)),
     Job("patch_paths", shots(1), lambda c: _paths(c, 4), FOUR | {"method": "resample"}),
