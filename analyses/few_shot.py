@@ -31,7 +31,7 @@ def zhao(model):
 
 def min_(model):
     """Do wrong labels cost little?"""
-    for prompts in classification_prompts(model, n=96, shots=16):
+    for prompts in classification_prompts(model, n=64, shots=16):
         print(icl.wrong_labels(model, prompts).to_frame().round(3).to_string(index=False))
 
 

@@ -17,6 +17,7 @@ from .methods.circuits.edges import evaluate_circuit as evaluate_circuit
 from .methods.circuits.edges import score_edges as score_edges
 from .methods.circuits.flow import attention_saliency as attention_saliency
 from .methods.circuits.flow import knock_out as knock_out
+from .methods.circuits.formation import study_formation as study_formation
 from .methods.circuits.mlps import ablate_mlps as ablate_mlps
 from .methods.circuits.patching import patch_heads as patch_heads
 from .methods.circuits.patching import patch_layers as patch_layers
@@ -50,6 +51,7 @@ from .methods.scoring.generation import generate as generate
 from .methods.scoring.long_context import icl_score as icl_score
 from .methods.scoring.regression import study_regression as study_regression
 from .methods.scoring.regression import training_task as training_task
+from .methods.scoring.rules import rule_distances as rule_distances
 from .methods.scoring.wrong_labels import wrong_labels as wrong_labels
 from .methods.vectors.extraction import concept_vector as concept_vector
 from .methods.vectors.vector import ConceptVector as ConceptVector
@@ -74,10 +76,12 @@ from .results.base import Result as Result
 from .results.circuits import Circuit as Circuit
 from .results.classes import Classification as Classification
 from .results.curves import ErrorCurves as ErrorCurves
+from .results.curves import RuleDistances as RuleDistances
 from .results.curves import TrainingCurve as TrainingCurve
 from .results.edge_circuits import EdgeCircuit as EdgeCircuit
 from .results.edge_comparisons import CircuitComparison as CircuitComparison
 from .results.edges import EdgeScores as EdgeScores
+from .results.formation import Formation as Formation
 from .results.grids import Grid as Grid
 from .results.grids import HeadScores as HeadScores
 from .results.grids import LayerFits as LayerFits
@@ -95,6 +99,7 @@ from .results.probes import ProbeMap as ProbeMap
 from .results.pruning import HeadShares as HeadShares
 from .results.pruning import Pruning as Pruning
 from .results.report import Report as Report
+from .results.runs import RunGrid as RunGrid
 from .results.scores import Comparison as Comparison
 from .results.scores import Controls as Controls
 from .results.scores import Scores as Scores
@@ -108,6 +113,11 @@ from .stored import load_result as load_result
 from .tasks.contrast import Contrast as Contrast
 from .tasks.regression import RegressionTask as RegressionTask
 from .tasks.text import TextTask as TextTask
+from .tasks.tokens.hidden import HiddenMarkovMixture as HiddenMarkovMixture
+from .tasks.tokens.items import ItemLabelPairs as ItemLabelPairs
+from .tasks.tokens.markov import MarkovChains as MarkovChains
+from .tasks.tokens.sampled import SampledSequences as SampledSequences
+from .tasks.tokens.task import TokenTask as TokenTask
 from .theory.bayes.averaging import bayes_kl as bayes_kl
 from .theory.bayes.averaging import bayes_regret as bayes_regret
 from .theory.bayes.averaging import pretraining_error as pretraining_error
@@ -146,6 +156,7 @@ from .theory.sparse.pruned import fine_tune_pruned as fine_tune_pruned
 from .theory.sparse.pruned import study_pruning as study_pruning
 from .training.config import TrainConfig as TrainConfig
 from .training.fine_tuning import FineTuneConfig as FineTuneConfig
+from .training.grids import train_grid as train_grid
 from .training.loop import DivergenceError as DivergenceError
 from .training.loop import train as train
 from .training.run import Run as Run

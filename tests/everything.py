@@ -39,6 +39,9 @@ def calls(folder, device="cpu"):
     examples = icl.training_task(regressor).prompts(regressor, 40, 4)
     classes = icl.training_task(classifier).prompts(classifier, 40, 4)
     queries = icl.training_task(regressor).prompts(regressor, 8, 4, queries=4)
+    chains = icl.TrainConfig.preset("markov", **TINY | {"log_checkpoints": 0, "checkpoint_every": 2})
+    chain_run = icl.train(chains, folder / "markov", device=device)
+    counter = icl.load_model(chain_run, device=device)
     numbers = torch.randn(6, 2, generator=torch.Generator().manual_seed(0))
     edits = {
         "from": icl.Edit("resid_mid", 1, positions="last", value=icl.From(others)),
@@ -158,6 +161,19 @@ def calls(folder, device="cpu"):
             depths=[1],
             steps=[2],
             n=8,
+            device=device,
+        ),
+        "rule_distances": partial(icl.rule_distances, counter, chains.task.prompts(counter, 8)),
+        "error_curves, tokens": partial(icl.error_curves, counter, chains.task.prompts(counter, 8)),
+        "error_curves, classes": partial(icl.error_curves, classifier, classes, shots=[4]),
+        "study_formation": partial(icl.study_formation, chain_run, n=8, device=device),
+        "train_grid": partial(
+            icl.train_grid,
+            chains,
+            {"optimizer.name": ["sgd", "adamw"]},
+            out=folder / "grid",
+            seeds=2,
+            workers=1,
             device=device,
         ),
         "demo": partial(icl.demo, folder / "demo", configs["linear-5d"], device=device),

@@ -58,7 +58,8 @@ SHARED = """metric reference method positions scheme seed draws smallest_effect 
 WITHOUT_METRIC = set(
     """activations generate attention_patterns attention_shares score_heads hidden_states probe_layers
     probe_examples apply_probes p_probe dual_model dual_features dual_bound stacked_dual study_dual
-    classify regression_regret compare_algorithms match_layers compare_fine_tuning study_gradients
+    classify rule_distances regression_regret compare_algorithms match_layers compare_fine_tuning
+    study_gradients
     bayes_kl bayes_regret study_bayes scheme_properties""".split()  # noqa: SIM905
 )
 

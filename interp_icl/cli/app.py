@@ -19,7 +19,7 @@ from interp_icl.cli.descent import dual, gradients
 from interp_icl.cli.evaluate import evaluate
 from interp_icl.cli.invariance import invariance
 from interp_icl.cli.probe import probe
-from interp_icl.cli.training import demo, train
+from interp_icl.cli.training import demo, grid, train
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -44,6 +44,7 @@ def _loading_first(command: Callable[..., None]) -> Callable[..., None]:
 for _command in (
     demo,
     train,
+    grid,
     evaluate,
     ablate,
     probe,

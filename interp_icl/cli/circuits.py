@@ -63,7 +63,7 @@ def circuits(
             if size is not None or by_role:
                 raise
             common.say(f"The report will have no circuit of edges. {refusal}", sys.stderr)
-    if prompts.output == "token" and inputs.n is None and not inputs.shared:
+    if model.tokenizer is not None and inputs.n is None and not inputs.shared:
         prompts, other = prompts[:_HEAD_PROMPTS], other and other[:_HEAD_PROMPTS]
     report = icl.study_circuit(
         model, prompts, top, positions=positions, method=common.choice(method), reference=other, **options

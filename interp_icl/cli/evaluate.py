@@ -56,11 +56,15 @@ def evaluate(
             "A training run is evaluated alone: with one --model, at most one --task, no --metric."
         )
     shifts = {text: _changes(text) for text in shift if text != "none"} if shift else None
-    common.deliver(lambda: _of_run(each[0], shifts, learner), error_parts(shifts), *delivery)
+    common.deliver(lambda: _of_run(each[0], shifts, learner), [*error_parts(shifts), "rules"], *delivery)
 
 
 def _of_run(inputs: Inputs, shifts: dict[str, Any] | None, learners: list[str] | None) -> "icl.Report":
     model, [task], drawing = inputs.model_and_tasks()
+    if isinstance(task, icl.TokenTask):
+        if learners:
+            raise ValueError("--learner is for regression. A token task is compared with its exact rules.")
+        return _of_token_task(inputs, model, task, drawing["shots"], shifts or {})
     return icl.study_regression(
         model,
         task,
@@ -69,6 +73,23 @@ def _of_run(inputs: Inputs, shifts: dict[str, Any] | None, learners: list[str] |
         learners=common.choice(learners or None),
         **inputs.given("n", "seed", "scheme", "memory_gb"),
     )
+
+
+def _of_token_task(inputs: Inputs, model: Any, task: Any, shots: int, shifts: dict[str, Any]) -> "icl.Report":
+    def drawn(shots: int = shots, seen: bool = False, **changes: Any) -> Any:
+        prompts = task.shifted(**changes).prompts(model, shots=shots, seen=seen, **inputs.given("n", "seed"))
+        return prompts.under(inputs.scheme)
+
+    options = inputs.given("memory_gb")
+    results: dict[str, Any] = {
+        "errors": icl.error_curves(model, drawn(), **options),
+        "rules": icl.rule_distances(model, drawn(**task.telling_changes()), **options),
+    }
+    for number, (name, changes) in enumerate(shifts.items(), 1):
+        results[f"shift_{number}"] = replace(
+            icl.error_curves(model, drawn(**changes), **options), condition=name
+        )
+    return icl.Report(f"{model.cfg.model_name} on {task.name}", results, "errors")
 
 
 def _of_language_models(each: Sequence[Inputs], names: Sequence[str], metric: str | None) -> "icl.Report":

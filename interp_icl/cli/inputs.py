@@ -140,7 +140,8 @@ class Inputs:
 
         if self.task is None:
             raise ValueError(
-                "--model is not a regression run, so --task is needed: a file of pairs, or a built-in task."
+                "--model is not a small model's run, so --task is needed: a file of pairs, or a built-in "
+                "task."
             )
         try:
             tasks = text_tasks([self.task, *others], self.given(*_READING))
@@ -207,7 +208,7 @@ class Inputs:
             prompts: list[Any] = list(contrast.prompts(model, count, self.seed, self.bos))
         else:
             if n and not (self.shared or self.sets):
-                drawing["n"] = n.regression if isinstance(tasks[0], icl.RegressionTask) else n.text
+                drawing["n"] = n.regression if model.tokenizer is None else n.text
             drawing |= self.given("n")
             # A second task with the same seed could be the same prompts again.
             prompts = [

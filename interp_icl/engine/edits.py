@@ -144,6 +144,16 @@ def _unit_numbers(name: str, given: Any) -> list[int] | None:
     return numbers
 
 
+def stored_edit(fields: dict[str, Any]) -> Edit:
+    """From a table of its fields, as in a training config. An infinite value is written as text."""
+    if isinstance(fields.get("value"), str):
+        fields = fields | {"value": float(fields["value"])}
+    try:
+        return Edit(**fields)
+    except TypeError as error:
+        raise ValueError(f"An edit's table does not fit icl.Edit: {error}.") from None
+
+
 Variant = Sequence[Edit]
 """Edits that are made together, in order."""
 
@@ -227,8 +237,9 @@ def editing(model: Any, *edits: Edit) -> Iterator[None]:
 
 
 def standing_edits(model: Any, *, firing: bool = False) -> list[Variant]:
-    """The edits of each open ``editing`` block on this model, the outermost first."""
+    """The edits that a model was trained under, then those of each open ``editing`` block on it."""
+    trained = [stored_edit(fields) for fields in getattr(model.cfg, "training_run", {}).get("edits", ())]
     blocks = [block for block in _open_blocks.get() if block.model is model]
     for block in blocks:
         block.fired |= firing
-    return [block.edits for block in blocks]
+    return [*[trained] * bool(trained), *(block.edits for block in blocks)]

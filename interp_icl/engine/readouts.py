@@ -197,6 +197,7 @@ SQUARED_ERROR = Readout("squared_error", _squared_error)
 EACH_SQUARED_ERROR = Readout(
     "each squared_error", lambda o, s: s.each((o.whole[..., 0] - s.targets).square())
 )
+EACH_MISS = Readout("each miss", lambda outputs, scored: scored.each(_misses(outputs, scored)))
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
 EACH_OUTPUT = Readout("output", lambda outputs, scored: scored.each(outputs.whole))

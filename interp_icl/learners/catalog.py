@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from interp_icl.checks import one_of, positive, whole_number
-from interp_icl.learners import linear, nonlinear
+from interp_icl.learners import classes, linear, nonlinear
 
 MAX_STEPS = 1_000_000
 _DIVERGED = 100  # times the error of predicting zero
@@ -27,6 +27,8 @@ class Learner:
         width: About how many numbers it holds for each example, beyond the inputs.
         margin: Tuning passes over a setting if the one this many places on diverges. The best rate on some
             prompts lies at the edge of stability, and would diverge on others.
+        has_prior: Whether it can predict from no examples.
+        classifies: Whether it predicts class numbers, and so is tuned by its error rate.
     """
 
     name: str
@@ -34,10 +36,12 @@ class Learner:
     settings: Sequence[Any] = (None,)
     width: int = 0
     margin: int = 0
+    has_prior: bool = False
+    classifies: bool = False
 
     def predict(self, xs: Tensor, ys: Tensor, queries: Tensor) -> Tensor:
-        """Predictions [setting, prompt, query] in float64. With no examples, they are zero."""
-        if xs.shape[1] == 0:
+        """Predictions [setting, prompt, query] in float64. With no examples and no prior, they are zero."""
+        if xs.shape[1] == 0 and not self.has_prior:
             return torch.zeros(len(self.settings), *queries.shape[:2], dtype=torch.float64)
         _, examples, dim = xs.shape
         numbers_per_prompt = max(max(examples, dim) * (dim + self.width), 8 * len(self.settings) * dim)
@@ -48,13 +52,18 @@ class Learner:
         ]
         return torch.cat(predictions, 1)
 
+    def errors(self, xs: Tensor, ys: Tensor, queries: Tensor, targets: Tensor) -> Tensor:
+        """The squared error of each prediction or, for classes, whether it is wrong."""
+        predictions = self.predict(xs, ys, queries)
+        return (predictions != targets).double() if self.classifies else (predictions - targets).square()
+
     def fixed(self, setting: Any) -> Learner:
         """The learner with one setting."""
         return replace(self, settings=(setting,))
 
     def tuned(self, xs: Tensor, ys: Tensor, queries: Tensor, targets: Tensor) -> tuple[Learner, float]:
-        """The learner with the setting that has the least squared error here, and that error."""
-        errors = (self.predict(xs, ys, queries) - targets).square().mean((1, 2)).nan_to_num(torch.inf)
+        """The learner with the setting that has the least error here, and that error."""
+        errors = self.errors(xs, ys, queries, targets).mean((1, 2)).nan_to_num(torch.inf)
         eligible = errors
         if self.margin:
             risky = errors[self.margin :] > _DIVERGED * targets.square().mean()
@@ -120,6 +129,8 @@ LearnerName = Literal[
     "neighbours",
     "tree",
     "network",
+    "logistic",
+    "commonest",
 ]
 LEARNERS: dict[str, Callable[..., Learner]] = {
     "zero": lambda: Learner("zero", lambda xs, ys, queries, _: queries.new_zeros(1, *queries.shape[:2])),
@@ -137,6 +148,10 @@ LEARNERS: dict[str, Callable[..., Learner]] = {
     "neighbours": lambda: Learner("nearest neighbours", nonlinear.neighbours, (1, 2, 3, 5, 10, 20)),
     "tree": lambda: Learner("fitted tree", nonlinear.tree, (0, 1, 2, 3, 4, 6, 8)),
     "network": _network,
+    "logistic": lambda: Learner(
+        "logistic regression", classes.logistic, _powers(-2, 1, 1), 512, classifies=True
+    ),
+    "commonest": lambda: Learner("commonest label", classes.commonest, classifies=True),
 }
 
 

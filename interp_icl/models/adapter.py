@@ -12,7 +12,7 @@ from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapt
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from interp_icl.checks import whole_number
-from interp_icl.models.small import ModelConfig, SmallTransformer
+from interp_icl.models.small import Angles, ModelConfig, SmallTransformer
 from interp_icl.settings import from_dict
 
 _ARCHITECTURE = "InterpICLSmallTransformer"
@@ -21,12 +21,12 @@ _ARCHITECTURE = "InterpICLSmallTransformer"
 class _LiveAttention(parts.AttentionBridge):
     """Scores and pattern can be edited, and are only spelt out when something is hooked to them."""
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: Any) -> tuple[Tensor]:
+    def forward(self, x: Tensor, mask: Tensor | None, cache: Any, angles: Angles | None) -> tuple[Tensor]:
         points = self.hook_attn_scores, self.hook_pattern
         watched = any(
             point._forward_hooks or point._forward_pre_hooks or point._backward_hooks for point in points
         )
-        [output] = self.original_component(self.hook_in(x), mask, cache, points if watched else None)
+        [output] = self.original_component(self.hook_in(x), mask, cache, angles, points if watched else None)
         return (self.hook_out(output),)
 
     def hook_fires_post_hoc(self, hook_label: str) -> bool:
@@ -72,7 +72,7 @@ def bridged(network: SmallTransformer, name: str) -> TransformerBridge:
         d_head=head_width,
         n_heads=heads,
         n_layers=shape.layers,
-        n_ctx=network.reader.n_ctx,
+        n_ctx=shape.n_ctx,
         d_vocab=shape.outputs,
         d_mlp=shape.mlp * shape.width or None,
         act_fn="gelu",
@@ -96,8 +96,15 @@ def _keep_weights(*_: Any, **__: Any) -> None:
 
 
 @torch.inference_mode(False)
-def small_model(dim: int, *, seed: int = 0, **shape: Any) -> TransformerBridge:
-    """An untrained small model for inputs of ``dim`` dimensions. ``shape`` takes ``ModelConfig``'s fields."""
+def small_model(dim: int | None = None, *, seed: int = 0, **shape: Any) -> TransformerBridge:
+    """An untrained small model for inputs of ``dim`` dimensions, or for a ``vocabulary`` of tokens.
+
+    ``shape`` takes ``ModelConfig``'s fields.
+    """
     config = from_dict(ModelConfig, shape, "the model's settings")
-    network = SmallTransformer(config, whole_number("dim", dim, 1), whole_number("seed", seed, 0))
+    if config.vocabulary and dim is not None:
+        raise ValueError("Give dim for a model that reads vectors, or vocabulary= for one that reads tokens.")
+    network = SmallTransformer(
+        config, 0 if config.vocabulary else whole_number("dim", dim, 1), whole_number("seed", seed, 0)
+    )
     return bridged(network, "untrained small model")

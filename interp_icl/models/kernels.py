@@ -18,7 +18,8 @@ _AVAILABLE = (
 _MIN_PRODUCTS = 2**22  # below this many multiplications, oneDNN's set-up costs more than it saves
 _REORDER_ROWS = 600  # from this many rows on, a copy of the weight in blocked order pays for itself
 _WIDENED_ROWS = 8192
-_LARGE_WEIGHT = 2**17  # but not for a smaller weight, nor does the copy that its gradient would take
+_LARGE_WEIGHT = 2**17  # but not for a smaller weight
+_WIDE_WEIGHT = 96  # the gradient of a narrower one gains less than the transposed copy that it takes
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> Tensor:
@@ -42,7 +43,7 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needed = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
-        product = frozen_linear if weight.numel() >= _LARGE_WEIGHT else F.linear
+        product = frozen_linear if min(weight.shape) >= _WIDE_WEIGHT else F.linear
         return (
             frozen_linear(grad, weight.T) if needed[0] else None,
             product(x.detach().flatten(0, -2).T, rows.T).T if needed[1] else None,
@@ -51,7 +52,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    large = x.numel() * len(weight) >= _MIN_PRODUCTS * (4 if weight.requires_grad else 1)
+    large = x.numel() * len(weight) >= _MIN_PRODUCTS
     return _AVAILABLE and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
 
 

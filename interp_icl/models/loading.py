@@ -155,7 +155,8 @@ def _load_run(folder: Path, step: int | None, device: Any, dtype: Any) -> Transf
         training = load_weights(tuned.original_model, folder, step)
         model = load_model(tuned.merged(), device=device, dtype=dtype, tokenizer=tuned.tokenizer)
     else:
-        network = SmallTransformer(from_dict(ModelConfig, config["model"], "[model]"), config["task"]["dim"])
+        shape = from_dict(ModelConfig, config["model"], "[model]")
+        network = SmallTransformer(shape, 0 if shape.vocabulary else config["task"]["dim"])
         training = load_weights(network, folder, step)
         model = bridged(network.to(device, dtype), "")
     model.cfg.model_name = folder.resolve().name
@@ -169,7 +170,7 @@ def untrained_like(model: Any, seed: int = 0) -> TransformerBridge:
     inner = model.original_model
     weight = weight_like(model)
     if isinstance(inner, SmallTransformer):
-        fresh = SmallTransformer(inner.shape, inner.reader.dim, seed)
+        fresh = SmallTransformer(inner.shape, inner.dim, seed)
         return bridged(fresh.to(weight), f"untrained {model.cfg.model_name}")
     config = copy.deepcopy(hf_config(model))
     vars(config).pop("quantization_config", None)

@@ -1,4 +1,4 @@
-"""A small transformer that reads vectors. This is the bare network; ``adapter`` bridges it."""
+"""A small transformer that reads vectors or tokens. This is the bare network; ``adapter`` bridges it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ from interp_icl.checks import check_limit, whole_number
 from interp_icl.prompts.layouts import recognised
 from interp_icl.prompts.schemes import MAX_TOKENS, named_scheme
 from interp_icl.prompts.vectors import Reader
-from interp_icl.settings import Float, NonNegativeInt, PositiveInt, settings_class
+from interp_icl.settings import Float, NonNegativeInt, PositiveFloat, PositiveInt, settings_class
 
 Hook = Callable[[Tensor], Tensor]
+Angles = tuple[Tensor, Tensor]
+"""The cosines and sines of a rotary embedding [prompt, token, head width]."""
 MAX_LAYERS = 1000
+_ROTARY_BASE = 1000
+_CACHED_SCORES = 2**20
 MAX_WEIGHTS = 2_000_000_000
 
 
@@ -36,6 +40,10 @@ class ModelConfig:
             scores lowest.
         mlp: The MLP's width as a multiple of the model's; 0 for none.
         positions: How many learned position embeddings there are; 0 for none.
+        rotary: Whether queries and keys are turned by their position.
+        vocabulary: How many different tokens the model reads and predicts; 0 if it reads vectors. A training
+            config takes it from its task.
+        init_scale: Multiplies the initial weights.
         layout: ``separate`` tokens for x and y; ``paired``, where y's token holds its x too; or
             ``merged``, with one token for each example.
         scheme: A scheme's name, such as ``causal``, ``context`` or ``invicl``.
@@ -56,6 +64,9 @@ class ModelConfig:
     summed: bool = False
     variant: Literal["plain", "regularised", "diagonal", "augmented", "negative"] = "plain"
     strength: Float = 0.1
+    rotary: bool = False
+    vocabulary: NonNegativeInt = 0
+    init_scale: PositiveFloat = 1.0
 
     def __post_init__(self) -> None:
         whole_number("layers", self.layers, 1, MAX_LAYERS)
@@ -71,6 +82,11 @@ class ModelConfig:
             raise ValueError("summed is for linear and relu attention.")
         if self.classes == 1:
             raise ValueError("classes must be 0, for a numeric output, or at least 2.")
+        widths = {width for _, width in self.head_shapes()}
+        if self.rotary and (len(widths) > 1 or min(widths) % 2):
+            raise ValueError(f"Rotary positions need one even head width, and there are {sorted(widths)}.")
+        if self.vocabulary and (self.scheme != "causal" or self.classes):
+            raise ValueError("A model of tokens is causal, and has no classes apart from its vocabulary.")
         self.check_weights(dim=1)
 
     def check_weights(self, dim: int) -> None:
@@ -91,10 +107,14 @@ class ModelConfig:
 
     @property
     def outputs(self) -> int:
-        return self.classes or 1
+        return self.vocabulary or self.classes or 1
+
+    @property
+    def n_ctx(self) -> int:
+        return self.positions or MAX_TOKENS
 
     def reader(self, dim: int) -> Reader:
-        return Reader(dim, self.layout, self.scheme, self.classes, self.positions or MAX_TOKENS)
+        return Reader(dim, self.layout, self.scheme, self.classes, self.n_ctx)
 
 
 class Attention(nn.Module):
@@ -118,7 +138,12 @@ class Attention(nn.Module):
         return self.variant not in ("plain", "augmented")
 
     def forward(
-        self, x: Tensor, mask: Tensor | None, cache: Any, hooks: tuple[Hook, Hook] | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        angles: Angles | None,
+        hooks: tuple[Hook, Hook] | None = None,
     ) -> tuple[Tensor]:
         """Returns a tuple, as Hugging Face's attention does."""
         q, k, v = (
@@ -127,6 +152,8 @@ class Attention(nn.Module):
         if self.variant == "augmented":
             k = k + self.augment[0](k)
             v = v + self.augment[1](v)
+        if angles is not None:
+            q, k = (rotated(part, angles[0][:, None], angles[1][:, None]) for part in (q, k))
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
         output = self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2))
@@ -139,6 +166,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         """Attention on [prompt, head, token, width]. ``mask`` is True where visible; None is causal."""
         if self.kind == "softmax" and hooks is None and not self.needs_whole_prompt:
+            if self.training and q.is_cpu and q[..., 0].numel() * k.shape[2] <= _CACHED_SCORES:
+                return _short_attention(q, k, v, mask)
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         if mask is None:
             mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
@@ -168,6 +197,24 @@ class Attention(nn.Module):
         else:  # the weights are fewer
             weights = weights * scale
         return (scores.relu() if self.kind == "relu" else scores) * weights
+
+
+def _short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Softmax attention, spelt out. While its scores fit in the cache, it trains faster than when fused."""
+    if mask is None:
+        mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+    if mask.numel() > q.shape[2] * k.shape[2] or not mask.any(-1).all():  # or a token has no keys
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    hidden = mask.view(mask.shape[-2:]).to(q.dtype).log()
+    scores = torch.baddbmm(hidden, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=q.shape[3] ** -0.5)
+    return (scores.softmax(2) @ v.flatten(0, 1)).unflatten(0, q.shape[:2])
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of as many leading coordinates as there are angles, in Hugging Face's order."""
+    first, second, rest = x.split([cos.shape[-1] // 2, cos.shape[-1] // 2, x.shape[-1] - cos.shape[-1]], -1)
+    turned = (x[..., : cos.shape[-1]] * cos).addcmul(torch.cat([-second, first], -1), sin)
+    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
 
 
 def _same(x: Tensor) -> Tensor:
@@ -200,8 +247,10 @@ class Block(nn.Module):
             self.ln2 = _norm(config)
             self.mlp = MLP(config.width, config.mlp)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
-        x = x + self.attn(self.ln1(x), mask, cache)[0]
+    def forward(
+        self, x: Tensor, mask: Tensor | None, cache: Any, position_embeddings: Angles | None = None
+    ) -> Tensor:
+        x = x + self.attn(self.ln1(x), mask, cache, position_embeddings)[0]
         if self.mlp is None:
             return x
         x = self.mid(x)  # a hook point on the residual stream itself
@@ -209,16 +258,24 @@ class Block(nn.Module):
 
 
 class SmallTransformer(nn.Module):
-    """Maps tokens ``(x, y, 1 if the token holds a label else 0)`` to a prediction at every position."""
+    """Maps tokens ``(x, y, 1 if the token holds a label else 0)`` to a prediction at every position.
+
+    With a ``vocabulary``, it maps token ids to the logits of the next token, and ``dim`` has no effect.
+    """
 
     def __init__(self, config: ModelConfig, dim: int, seed: int = 0) -> None:
         super().__init__()
         config.check_weights(dim)
         self.shape = config
-        self.reader = config.reader(dim)
+        self.dim = dim
+        self.reader = None if config.vocabulary else config.reader(dim)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.read_in = nn.Linear(dim + config.outputs + 1, config.width)
+            self.read_in = (
+                nn.Embedding(config.vocabulary, config.width)
+                if config.vocabulary
+                else nn.Linear(dim + config.outputs + 1, config.width)
+            )
             self.places = nn.Embedding(config.positions, config.width) if config.positions else None
             self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
             self.ln_out = _norm(config)
@@ -227,10 +284,16 @@ class SmallTransformer(nn.Module):
                 if isinstance(module, nn.Linear):
                     writes = name.endswith((".o", ".down", "read_out"))
                     gain = 0.5 / math.sqrt(2 * config.layers) if writes else 1.0
-                    nn.init.normal_(module.weight, std=gain / math.sqrt(module.in_features))
+                    nn.init.normal_(
+                        module.weight, std=config.init_scale * gain / math.sqrt(module.in_features)
+                    )
                     nn.init.zeros_(module.bias)
             if self.places is not None:
-                nn.init.normal_(self.places.weight, std=0.1)
+                nn.init.normal_(
+                    self.places.weight, std=config.init_scale * (1.0 if config.vocabulary else 0.1)
+                )
+            if config.vocabulary:
+                nn.init.normal_(self.read_in.weight, std=config.init_scale)
         self.float()
 
     def prune(self, heads: Iterable[tuple[int, int]]) -> None:
@@ -243,13 +306,14 @@ class SmallTransformer(nn.Module):
 
     def forward(
         self,
-        inputs_embeds: Tensor,
+        inputs_embeds: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         past_key_values: Any = None,
         logits_to_keep: Tensor | None = None,
         use_cache: bool = False,
         output_attentions: bool = False,
+        input_ids: Tensor | None = None,
     ) -> Tensor:
         """Called as a Hugging Face model is, so that one engine runs both; the two flags have no effect.
 
@@ -257,23 +321,43 @@ class SmallTransformer(nn.Module):
         [prompt, key] for padding. The model's own scheme gives what is left out. To run causally whatever
         the scheme, give both a padding mask and ``position_ids``.
         """
+        inputs = input_ids if inputs_embeds is None else inputs_embeds
+        assert inputs is not None
+        if inputs.is_floating_point() != (self.reader is not None):
+            raise ValueError(
+                f"This model reads {'vectors' if self.reader else 'token ids'}, not {inputs.dtype}."
+            )
         mask = first_mask = visibility(attention_mask)
         complete = attention_mask is not None and position_ids is not None
-        if not complete and past_key_values is None:
-            first_mask, mask, position_ids = self._default_scheme(inputs_embeds, attention_mask, position_ids)
-        x = self.read_in(inputs_embeds)
+        if not complete and past_key_values is None and self.reader is not None:
+            first_mask, mask, position_ids = self._default_scheme(inputs, attention_mask, position_ids)
+        x = self.read_in(inputs)
+        positions = torch.arange(x.shape[1], device=x.device)[None] if position_ids is None else position_ids
         if self.places is not None:
-            default = torch.arange(x.shape[1], device=x.device)
-            x = x + self.places((default if position_ids is None else position_ids).expand(len(x), -1))
+            x = x + self.places(positions.expand(len(x), -1))
+        angles = self._angles(positions, x) if self.shape.rotary else None
         for block in self.layers:
-            x = block(x, first_mask if block is self.layers[0] else mask, past_key_values)
+            x = block(
+                x,
+                first_mask if block is self.layers[0] else mask,
+                past_key_values,
+                position_embeddings=angles,
+            )
         output: Tensor = self.read_out(self.ln_out(x if logits_to_keep is None else x[:, logits_to_keep]))
         return output
+
+    def _angles(self, positions: Tensor, like: Tensor) -> Angles:
+        _, width = self.shape.head_shapes()[0]
+        wide = torch.promote_types(like.dtype, torch.float32)
+        speeds = _ROTARY_BASE ** -(torch.arange(0, width, 2, dtype=wide, device=like.device) / width)
+        angles = positions[..., None] * speeds.repeat(2)
+        return angles.cos().to(like), angles.sin().to(like)
 
     def _default_scheme(
         self, inputs: Tensor, given: Tensor | None, positions: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The first layer's mask, the other layers' mask and the positions, where the caller gave none."""
+        assert self.reader is not None
         full = given is not None and given.ndim != 2
         like = None if full and self.places is None else recognised(self.reader, inputs)
         length = inputs.shape[1]

@@ -26,6 +26,7 @@ from interp_icl.prompts.vectors import reader_of
 from interp_icl.results.support import FAITHFUL, FAST, HOOKS, Support
 from interp_icl.tasks.regression import RegressionTask
 from interp_icl.tasks.text import TextTask
+from interp_icl.tasks.tokens.sampled import SampledSequences
 from interp_icl.theory.descent.tuning_comparison import fine_tuned
 from interp_icl.theory.dual.models import dual_model
 
@@ -86,6 +87,9 @@ def check_model(model: Any, **loading: Any) -> Support:
 def _examples(model: Any) -> Prompts:
     if model.tokenizer is not None:
         return TextTask.builtin("antonym").prompts(model, n=2, shots=3)
+    if model.original_model.reader is None:
+        size = model.cfg.d_vocab
+        return SampledSequences(lambda rng, *shape: rng.integers(size, size=shape), size).prompts(model, 2, 8)
     reader = reader_of(model)
     task = RegressionTask("concepts" if reader.classes else "linear", reader.dim, pool=2)
     return task.prompts(model, n=2, shots=3)
@@ -136,4 +140,4 @@ def _uses(model: Any, prompts: Prompts, layer: int) -> dict[str, Callable[[], An
         "generation": lambda: generate(model, prompts, 2),
         "chat prompts": lambda: TextTask.builtin("antonym").prompts(model, 1, 1, chat=True),
     }
-    return uses | for_text if prompts.output == "token" else uses
+    return uses | for_text if model.tokenizer is not None else uses

@@ -116,7 +116,11 @@ class Origin(ABC):
 
     @abstractmethod
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]:
-        """Prompts that repeat themselves, and the key that each token would copy from, or -1."""
+        """Prompts that repeat themselves, and the tokens at which a head could copy [prompt, pos]."""
+
+    @abstractmethod
+    def copied(self, prompts: Prompts) -> Tensor:
+        """In such prompts, the keys that each token would copy from [prompt, pos or 1, key pos]."""
 
     @abstractmethod
     def answering(self, prompts: Prompts, source: Prompts) -> Prompts:

@@ -141,6 +141,8 @@ class TokenOrigin(Origin):
         """Refuse a model to which the token ids mean something else."""
         ids = torch.cat([prompts.inputs.flatten(), prompts.targets[prompts.scored]]).unique().tolist()
         ours, theirs = self.tokenizer, model.tokenizer
+        if getattr(model.original_model, "reader", None) is not None:
+            raise ValueError("These prompts hold tokens, and this model reads vectors.")
         foreign = ours is not theirs and (
             None in (ours, theirs) or ours.convert_ids_to_tokens(ids) != theirs.convert_ids_to_tokens(ids)
         )
@@ -176,8 +178,13 @@ class TokenOrigin(Origin):
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, torch.Tensor]:
         length = min(_REPEATED, (model.cfg.n_ctx - 1) // 2)
         prompts = repeated_prompts(model, len(like), length, seed)
-        index = torch.arange(prompts.roles.shape[1])
-        return prompts, (index - (len(index) // 2 - 1)).where(prompts.scored, -1)
+        return prompts, prompts.scored
+
+    def copied(self, prompts: Prompts) -> torch.Tensor:
+        """Those that follow an earlier occurrence of the token."""
+        before = prompts.inputs.masked_fill(prompts.roles == Role.BOS, -1).roll(1, 1)
+        before[:, 0] = -1
+        return (prompts.inputs[:, :, None] == before[:, None]).tril()
 
     def questions(self, prompts: Prompts) -> list[bytes]:
         return [
@@ -312,15 +319,18 @@ def token_prompts(model: Any, tokens: Sequence[Any], targets: Sequence[Any]) -> 
 
 
 def repeated_prompts(model: Any, n: int = 16, length: int = _REPEATED, seed: int = 0) -> Prompts:
-    """BOS, then ``length`` distinct random tokens twice over. The repeat is scored, from its second token."""
+    """BOS, then ``length`` random tokens twice over. The repeat is scored, from its second token.
+
+    The tokens are distinct if the vocabulary has that many.
+    """
     tokenizer, rng = model.tokenizer, np.random.default_rng(whole_number("seed", seed, 0))
     special = [] if tokenizer is None else tokenizer.all_special_ids
     ordinary = np.setdiff1d(np.arange(model.cfg.d_vocab if tokenizer is None else len(tokenizer)), special)
-    length = whole_number("length", length, 2, len(ordinary))
+    length = whole_number("length", length, 2, model.cfg.n_ctx // 2)
     bos = None if tokenizer is None else bos_id(tokenizer)
     sequences = []
     for _ in range(whole_number("n", n, 1, MAX_PROMPTS)):
-        drawn = rng.choice(ordinary, length, replace=False)
+        drawn = rng.choice(ordinary, length, replace=length > len(ordinary))
         ids = np.concatenate([[ordinary[0] if bos is None else bos], drawn, drawn])
         roles = np.array([Role.BOS, *[Role.TEXT] * (length + 1), *[Role.ANSWER] * (length - 1)])
         sequences.append(Tokens(ids, roles, np.full(len(ids), -1)))

@@ -264,9 +264,10 @@ class VectorOrigin(Origin):
     def repeating(self, model: Any, like: Prompts, seed: int) -> tuple[Prompts, Tensor]:
         """The query repeats the first example's x, so the key to copy from is that example's label."""
         prompts = like.arrange(replace(self, examples=self.examples.points([*range(self.shots), 0])).build())
-        return prompts, torch.where(
-            prompts.scored, prompts.token_at("labels", 0).byte().argmax(1, keepdim=True), -1
-        )
+        return prompts, prompts.scored
+
+    def copied(self, prompts: Prompts) -> Tensor:
+        return prompts.token_at("labels", 0)[:, None]
 
     def choices(self) -> Choices:
         if self.examples.ys.shape[1] != self.shots + 1:

@@ -87,7 +87,12 @@ class Result(ABC):
     def optimizer_notes(self) -> list[str]:
         """For a model trained here, the optimiser, since it may change the mechanism that is learnt."""
         run = self._described("model").get("training")
-        return [f"The model was trained with {run['optimizer']['name']}."] if run else []
+        if not run:
+            return []
+        scale = run.get("model", {}).get("init_scale", 1)
+        start = f", from initial weights of {scale:g} times the usual size" if scale != 1 else ""
+        edited = ", under edits that hold in every analysis of it" if run.get("edits") else ""
+        return [f"The model was trained with {run['optimizer']['name']}{start}{edited}."]
 
     def _described(self, subject: str) -> dict[str, Any]:
         """What the settings say of the model or the prompts. A user's own may just name them."""

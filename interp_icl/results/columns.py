@@ -70,6 +70,12 @@ def difference_note(base: str) -> str:
     )
 
 
+def estimate(values: Tensor, queries: Tensor | None) -> tuple[float, float, float]:
+    """The (mean, low, high) of values [prompt]."""
+    low, high = bounds(values, queries)
+    return float(values.double().mean()), float(low), float(high)
+
+
 def interval_text(estimate: tuple[float, float, float], digits: int) -> str:
     """A (mean, low, high) as ``0.50 [0.40, 0.60]``."""
     mean, low, high = estimate

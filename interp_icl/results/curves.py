@@ -10,13 +10,21 @@ from torch import Tensor
 
 from interp_icl.results import arrays, combining
 from interp_icl.results.base import Result
-from interp_icl.results.columns import difference_note, evenly_spaced
-from interp_icl.results.statistics import interval
+from interp_icl.results.columns import difference_note, estimate, evenly_spaced, interval_text
+from interp_icl.results.lines import Lines
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
 
 _FLOOR = 1e-5  # an exact learner's error is rounding, and would take up most of a logarithmic axis
+
+ERROR_RATE, EXCESS_LOSS, LOSS, MISSED = "error rate", "excess loss", "loss", "probability of a wrong answer"
+_MEANINGS = {
+    ERROR_RATE: "the share of queries whose noiseless class is missed",
+    EXCESS_LOSS: "the KL divergence, in nats, from the source that the sequence was drawn from",
+    LOSS: "the negative log-probability of the next token, in nats",
+    MISSED: "the probability that is not on the right answer",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -24,7 +32,8 @@ class ErrorCurves(PerPrompt):
     """The error of the model, which is learner 0, and of classical learners on the same prompts.
 
     Attributes:
-        values: Squared error against the noiseless target, divided by ``settings["error_scale"]``.
+        values: Squared error against the noiseless target, divided by ``settings["error_scale"]``. For
+            classes and tokens, what ``settings["measure"]`` names.
         shots: The number of examples seen.
         chosen: Each learner's setting at each number of examples.
         best: The classical learner that did best on the tuning prompts, at the most examples.
@@ -42,23 +51,22 @@ class ErrorCurves(PerPrompt):
         return f"Error against the number of examples: {self.condition}"
 
     def notes(self) -> list[str]:
-        notes = [
-            f"Error is the squared distance from the noiseless target, over {self.settings['error_scale']:g}."
-        ]
+        squared = f"the squared distance from the noiseless target, over {self.settings['error_scale']:g}"
+        notes = [f"Error is {_MEANINGS.get(self.settings.get('measure', ''), squared)}."]
         if self.best is not None:
-            gap = self.values[0, -1] - self.values[self.learners.index(self.best), -1]
-            low, high = interval(gap, self.queries)
+            names = list(self.series())[len(self.shots) - 1 :: len(self.shots)]
+            gap, low, high = self.difference(names[0], names[self.learners.index(self.best)])
             notes.append(
                 f"Learners were tuned on separate prompts, where {self.best} did best at "
                 f"{int(self.shots[-1])} examples. The model's error minus its error is "
-                f"{gap.mean():.3g} [{low:.3g}, {high:.3g}]."
+                f"{gap:.3g} [{low:.3g}, {high:.3g}]."
             )
         return [*notes, difference_note(self.learners[0]), *super().notes()]
 
     def to_xarray(self) -> xr.DataArray:
         labels = {"learner": self.learners, "shots": self.shots}
-        quantity = f"squared error / {self.settings['error_scale']:g}"
-        return self._labelled(self.values, labels, quantity=quantity, is_rate=False)
+        quantity = self.settings.get("measure") or f"squared error / {self.settings['error_scale']:g}"
+        return self._labelled(self.values, labels, quantity=quantity, is_rate=quantity == ERROR_RATE)
 
     def to_frame(self) -> pd.DataFrame:
         errors = self.to_xarray()
@@ -95,7 +103,46 @@ class ErrorCurves(PerPrompt):
         limits = max(lowest, model_errors.min() / 100) / 1.5, max(highest, lowest) * 1.5
         trained = self._training_length
         mark = (trained, "training length") if trained is not None and trained < self.shots[-1] else None
-        figures.curves(canvas, self.shots.numpy(), lines, "examples", "error", log_range=limits, mark=mark)
+        measure = self.settings.get("measure", "error")
+        log_range = limits if measure in ("error", EXCESS_LOSS) else None
+        figures.curves(canvas, self.shots.numpy(), lines, "examples", measure, log_range=log_range, mark=mark)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RuleDistances(Lines):
+    """The KL divergence of a model's prediction from each rule's, against the number of examples."""
+
+    @property
+    def _is_late(self) -> Tensor:
+        return 2 * self.x >= self.x[-1]
+
+    @property
+    def late(self) -> Tensor:
+        """The mean distance [rule, prompt] from half of the most examples on."""
+        return self.values[:, self._is_late].mean(1)
+
+    @property
+    def nearest(self) -> str:
+        """The rule with the least ``late`` distance."""
+        return self.lines[int(self.late.mean(1).argmin())]
+
+    def notes(self) -> list[str]:
+        first, second, *_ = self.late.mean(1).argsort().tolist()
+        distance, lead = (
+            estimate(values, self.queries)
+            for values in (self.late[first], self.late[second] - self.late[first])
+        )
+        clearly = "" if lead[1] > 0 else "not clearly "
+        verdict = (
+            f"From {int(self.x[self._is_late][0])} examples on, the nearest rule is {self.nearest!r}, at "
+            f"{interval_text(distance, 4)} nats. The next, {self.lines[second]!r}, is {clearly}further, by "
+            f"{interval_text(lead, 4)}."
+        )
+        return [verdict, *super().notes()]
+
+    def title(self) -> str:
+        is_swapped = self._described("prompts").get("distribution", {}).get("swapped")
+        return self.heading + ", with swapped labels" * bool(is_swapped)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -115,8 +162,13 @@ class TrainingCurve(Result):
 
     def notes(self) -> list[str]:
         config = self.settings["model"]["training"]
+        error = (
+            "The loss in nats"
+            if "kind" in config.get("task", {})
+            else f"Error after {config['shots']} examples"
+        )
         return [
-            f"Error after {config['shots']} examples, on validation prompts that are not trained on, "
+            f"{error}, on validation prompts that are not trained on, "
             "with 95% intervals. Step 0 is the untrained model. Seconds count training steps only.",
             *self.optimizer_notes(),
         ]

@@ -143,6 +143,13 @@ def _student(n: int) -> float:
     return float(stats.t.ppf(1 - _TAIL, n - 1))
 
 
+def student_bounds(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Student's interval over the last axis, for a few seeds. They are too few to resample."""
+    count, mean = values.shape[-1], values.mean(-1)
+    reach = _student(count) * values.std(-1) / math.sqrt(count) if count > 1 else torch.nan
+    return mean - reach, mean + reach
+
+
 def one_draw_reach(draws: Tensor) -> tuple[Tensor, Tensor]:
     """How far below and above the mean of some random draws [..., draw] one more draw may fall.
 

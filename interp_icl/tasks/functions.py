@@ -40,7 +40,7 @@ def _network(task: Any, rng: np.random.Generator, n: int, active: int) -> Parame
     sizes = [task.dim, *[task.hidden] * (task.layers - 1), 1]
     gains = [1.0, *[(2 / task.hidden) ** 0.5] * (task.layers - 1)]
     return {
-        f"w{i}": gain * rng.standard_normal((n, sizes[i + 1], sizes[i]), np.float32)
+        f"w{i}": gain * (rng.standard_normal((n, sizes[i + 1], sizes[i]), np.float32) + task.weight_mean)
         for i, gain in enumerate(gains)
     }
 

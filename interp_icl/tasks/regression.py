@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields
 from functools import cached_property
 from typing import Annotated, Any, Literal, get_args
 
@@ -12,6 +11,8 @@ import torch
 from pydantic import Field, SkipValidation
 
 from interp_icl.checks import check_limit, one_of, whole_number
+from interp_icl.learners import bayes
+from interp_icl.learners.catalog import Learner
 from interp_icl.prompts.core import MAX_PROMPTS
 from interp_icl.prompts.vectors import Examples, RegressionPrompts, prompts_for, reader_of
 from interp_icl.settings import (
@@ -24,24 +25,16 @@ from interp_icl.settings import (
     from_dict,
     settings_class,
 )
+from interp_icl.tasks import streams
 from interp_icl.tasks.functions import FAMILIES, FunctionName, Parameters
+from interp_icl.tasks.streams import Stream
 
-Stream = Literal["evaluation", "training", "validation", "tuning", "fixed"]
-"""Each is part of the generator's 128-bit seed, so no choice of seeds makes two of them meet."""
-STREAMS = get_args(Stream)
 InputsName = Literal["isotropic", "anisotropic", "correlated", "mixture", "uniform"]
 
 _MAX_NUMBERS = 500_000_000
 _INPUTS = get_args(InputsName)
-_SAMPLER = "sampler "
 _MIXTURE_COMPONENTS = 4
 _MAX_CONCEPTS = 1024
-
-
-def _generator(stream: Stream, seed: int, step: int = 0) -> np.random.Generator:
-    one_of("stream", stream, STREAMS)
-    key = (STREAMS.index(stream), step)
-    return np.random.default_rng(np.random.SeedSequence(whole_number("seed", seed, 0), spawn_key=key))
 
 
 @settings_class
@@ -56,6 +49,7 @@ class RegressionTask:
         inputs: A named distribution, or a sampler ``f(rng, shape)``. The named ones have a mean
             variance of 1.
         pool: Train on only this many functions. Evaluation draws new ones, except for ``concepts``.
+        pool_seed: Draws the pool. It is the same for every seed of a run.
         label_pairs, mirrored: ``concepts`` are linear classifiers, which take turns in using this many pairs
             of classes. With ``mirrored``, the second of every two is the first with its labels exchanged.
         sparsity: The non-zero weights of ``sparse``.
@@ -65,6 +59,7 @@ class RegressionTask:
         correlation: For ``correlated``, that of neighbouring coordinates.
         scale, mean, subspace: Shifts: inputs are confined to a random subspace of this dimension in each
             prompt, then multiplied by ``scale``, and ``mean`` is added to every coordinate.
+        weight_mean: Another shift: the mean of a ``relu-network``'s weights, in units of their spread.
     """
 
     function: SkipValidation[FunctionName | Callable[..., Any]] = "linear"
@@ -83,15 +78,18 @@ class RegressionTask:
     subspace: NonNegativeInt = 0
     label_pairs: PositiveInt = 1
     mirrored: bool = False
+    pool_seed: NonNegativeInt = 0
+    weight_mean: Float = 0.0
 
     def __post_init__(self) -> None:
         for name, value, named in (("function", self.function, FAMILIES), ("inputs", self.inputs, _INPUTS)):
-            if str(value).startswith(_SAMPLER):
-                raise ValueError(f"The task's {name} is your own {value}. Pass that task again, from Python.")
+            streams.refuse_recorded_sampler(name, value)
             if not callable(value):
                 one_of(name, value, named)
         if callable(self.function) and self.pool:
             raise ValueError("pool works with the named functions. Keep a pool inside your own sampler.")
+        if self.weight_mean and self.function != "relu-network":
+            raise ValueError("weight_mean is for the function 'relu-network'.")
         whole_number("subspace", self.subspace, 0, self.dim)
         if self.function == "sparse":
             whole_number("sparsity", self.sparsity, 1, self.dim)
@@ -113,7 +111,7 @@ class RegressionTask:
 
     @property
     def name(self) -> str:
-        return self.function if isinstance(self.function, str) else _sampler_name(self.function)
+        return self.function if isinstance(self.function, str) else streams.sampler_name(self.function)
 
     @property
     def error_scale(self) -> float:
@@ -122,16 +120,11 @@ class RegressionTask:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON data. A sampler is recorded by its name only."""
-        return {
-            key: _sampler_name(value) if callable(value) else value for key, value in self._settings().items()
-        }
-
-    def _settings(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return streams.recorded(self)
 
     def shifted(self, **changes: Any) -> RegressionTask:
         """The task with other settings, such as ``scale=2``, ``subspace=3``, ``mean=1`` or ``noise=0.5``."""
-        return from_dict(RegressionTask, self._settings() | changes, "the task")
+        return from_dict(RegressionTask, streams.settings_of(self) | changes, "the task")
 
     def sample(
         self,
@@ -156,7 +149,7 @@ class RegressionTask:
         self.check_size(n, points)
         if seen and not self.pool:
             raise ValueError("seen=True draws from the pool of training functions, and this task has none.")
-        rng = _generator(stream, seed, step)
+        rng = streams.generator(stream, seed, step)
         active = active or self.dim
         xs = self._inputs(rng, (n, points, self.dim))
         xs[..., active:] = 0
@@ -168,7 +161,9 @@ class RegressionTask:
             family = FAMILIES[self.function]
             if self.pool and (seen or stream == "training" or self.function == "concepts"):
                 chosen = rng.integers(self.pool, size=n)
-                parameters = {name: values[chosen] for name, values in self._pool.items()} | {"task": chosen}
+                parameters = {name: values[chosen] for name, values in self.pool_parameters.items()} | {
+                    "task": chosen
+                }
             else:
                 parameters = family.draw(self, rng, n, active)
             of_functions = {name: values for name, values in parameters.items() if name != "task"}
@@ -210,16 +205,41 @@ class RegressionTask:
         """For ``concepts``, each one's distribution of labels [prompt, point, concept, class]."""
         classes = 2 * self.label_pairs
         points = xs[..., 0].numel()
-        whole_number("Points times concepts times classes", points * self.pool * classes, 1, 10**8)
-        labels = torch.from_numpy(FAMILIES["concepts"].apply(self._pool, xs.flatten(0, 1).numpy()[None])).T
+        whole_number("Points times concepts times classes", points * self.pool * classes, 0, 10**8)
+        labels = torch.from_numpy(
+            FAMILIES["concepts"].apply(self.pool_parameters, xs.flatten(0, 1).numpy()[None])
+        ).T
         one_hot = torch.eye(classes, dtype=torch.float64)
         right = one_hot[labels]
         flipped = one_hot[labels ^ 1]
         return right.lerp(flipped, self.noise).unflatten(0, xs.shape[:2])
 
     @cached_property
-    def _pool(self) -> Parameters:
-        return FAMILIES[self.name].draw(self, _generator("fixed", 0), self.pool, self.dim)
+    def pool_parameters(self) -> Parameters:
+        """The functions of the pool, such as ``w`` [function, dim]."""
+        whole_number("This task's pool", self.pool, 1)
+        rng = streams.generator("fixed", 0, self.pool_seed)
+        return FAMILIES[self.name].draw(self, rng, self.pool, self.dim)
+
+    def pool_learner(self) -> Learner:
+        """The posterior mean under a uniform prior on the pool; for ``concepts``, the likeliest class."""
+        pool = self.pool_parameters
+
+        def of_each_function(xs: torch.Tensor) -> torch.Tensor:
+            points = xs.flatten(0, 1).float().numpy()
+            values = FAMILIES[self.name].apply(pool, np.broadcast_to(points, (self.pool, *points.shape)))
+            return torch.from_numpy(values).T.unflatten(0, xs.shape[:2]).double()
+
+        def mean(xs: torch.Tensor, ys: torch.Tensor, queries: torch.Tensor, _: Any) -> torch.Tensor:
+            return bayes.posterior_mean(of_each_function(xs), ys, of_each_function(queries), self.noise)[None]
+
+        def likeliest(xs: torch.Tensor, ys: torch.Tensor, queries: torch.Tensor, _: Any) -> torch.Tensor:
+            shown, asked = self.probabilities(xs.float()), self.probabilities(queries.float())
+            return bayes.predictive(shown, ys.long(), asked).argmax(-1)[None].double()
+
+        width = self.pool * (self.hidden if self.function == "relu-network" else 2 * self.label_pairs)
+        fit = likeliest if self.function == "concepts" else mean
+        return Learner("the pool's posterior", fit, width=width, has_prior=True, classifies=fit is likeliest)
 
     def _inputs(self, rng: np.random.Generator, shape: tuple[int, int, int]) -> np.ndarray:
         if callable(self.inputs):
@@ -235,17 +255,13 @@ class RegressionTask:
         elif self.inputs == "correlated":
             xs = xs @ np.linalg.cholesky(self.correlation ** np.abs(index[:, None] - index)).T
         elif self.inputs == "mixture":  # half of the variance lies between the components
-            centres = _generator("fixed", 1).standard_normal((_MIXTURE_COMPONENTS, self.dim))
+            centres = streams.generator("fixed", 1).standard_normal((_MIXTURE_COMPONENTS, self.dim))
             centres -= centres.mean(0)
             xs = (xs + centres[rng.integers(len(centres), size=shape[:2])] / centres.std()) / 2**0.5
         if self.subspace:
             basis = np.linalg.qr(rng.standard_normal((shape[0], self.dim, self.subspace)))[0]
             xs = xs @ basis @ basis.swapaxes(1, 2)
         return (xs * self.scale + self.mean).astype(np.float32)
-
-
-def _sampler_name(sampler: Callable[..., Any]) -> str:
-    return _SAMPLER + getattr(sampler, "__name__", type(sampler).__name__)
 
 
 def _checked(values: Any, shape: tuple[int, ...], which: str) -> np.ndarray:

@@ -25,11 +25,11 @@ from interp_icl.progress import progress_bar
 from interp_icl.results.statistics import interval
 from interp_icl.training.config import TrainConfig
 from interp_icl.training.fine_tuning import FineTuneConfig, LanguageObjective
-from interp_icl.training.objective import Objective
+from interp_icl.training.objective import objective_of
 from interp_icl.training.optimizers import Optimizers
 from interp_icl.training.parallel import shared_loss
 from interp_icl.training.process import stop_requests, threads
-from interp_icl.training.run import LOG, Run, claimed, read_config, require_same
+from interp_icl.training.run import LOG, Run, claimed, read_config, require_same, with_later_settings
 
 _SAVE_SECONDS = 30
 _BLOW_UP = 1000  # a run has diverged when its typical loss is this many times the untrained model's error
@@ -101,7 +101,7 @@ class _Trainer:
         self.device = device
         self.objective: Any
         if isinstance(config, TrainConfig):
-            self.objective = Objective(config, device)
+            self.objective = objective_of(config, device)
         else:
             self.objective = LanguageObjective(config, device)
         self.network = self.objective.network
@@ -121,10 +121,10 @@ class _Trainer:
 
     def inherit(self, parent: Run) -> None:
         """Take over another run's state."""
-        saved = parent.about()["config"]
-        fixed = {key: saved[key] for key in ("model", "base", "lora") if key in saved}
+        saved = with_later_settings(parent.about()["config"])
+        fixed: dict[str, Any] = {key: saved[key] for key in ("model", "base", "lora") if key in saved}
         for section, key in (("task", "dim"), ("optimizer", "name")):
-            if section in saved:
+            if key in saved.get(section, ()):
                 fixed[section] = {key: saved[section][key]}
         why = f"A continuation of {parent.path} keeps its model and optimiser"
         require_same(fixed, self.config.to_dict(), why)
@@ -142,7 +142,9 @@ class _Trainer:
         if checkpoints.is_run(folder):
             about = self.run.about()
             require_same(
-                about["config"], self.config.to_dict(), f"Cannot resume {folder} with another config"
+                with_later_settings(about["config"]),
+                self.config.to_dict(),
+                f"Cannot resume {folder} with another config",
             )
             if (folder / checkpoints.LATEST).exists() or self.run.rows():
                 self.follow()
@@ -233,7 +235,7 @@ class _Trainer:
             losses.append(loss)
             bar.update()
             broken = math.isnan(loss)
-            urgent = stopping or self._is_checkpoint_due() or self.step == config.steps
+            urgent = stopping or config.keeps(self.step) or self.step == config.steps
             if not (urgent or broken or self.step % config.log_every == 0):
                 continue
             loss = statistics.median(losses)
@@ -261,9 +263,6 @@ class _Trainer:
         low, high = interval(losses)
         return float(losses.mean()), float(low), float(high)
 
-    def _is_checkpoint_due(self) -> bool:
-        return bool(self.config.checkpoint_every) and self.step % self.config.checkpoint_every == 0
-
     def _record(self, loss: float | None) -> float | None:
         """Log this step and keep its weights if due. Returns the error, or None if the model is broken."""
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
@@ -273,7 +272,7 @@ class _Trainer:
             return None
         if not self.writes:
             return error
-        if self._is_checkpoint_due():
+        if self.config.keeps(self.step):
             checkpoints.write_tensors(
                 checkpoints.kept_path(self.run.path, self.step), self._snapshot(whole=False)
             )

@@ -1,4 +1,4 @@
-"""AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
+"""Plain SGD, AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
 
 import re
 from collections import defaultdict
@@ -80,7 +80,10 @@ class Optimizers:
             self.parts.append(Muon(matrices, config.lr, config.momentum, config.weight_decay))
         else:
             groups.append({"params": matrices, "weight_decay": config.weight_decay})
-        self.parts.append(torch.optim.AdamW(groups, config.lr, betas=(0.9, config.beta2), fused=True))
+        if config.name == "sgd":
+            self.parts.append(torch.optim.SGD(groups, config.lr, fused=True))
+        else:
+            self.parts.append(torch.optim.AdamW(groups, config.lr, betas=(0.9, config.beta2), fused=True))
 
     def step(self, lr: float) -> bool:
         """Update and clear the gradients. If they are not finite, change nothing and return False."""
@@ -111,7 +114,9 @@ class Optimizers:
         if not state:
             return
         for part in self.parts:
-            keys = ["momentum"] if isinstance(part, Muon) else ["step", "exp_avg", "exp_avg_sq"]
+            keys = {Muon: ["momentum"], torch.optim.AdamW: ["step", "exp_avg", "exp_avg_sq"]}.get(
+                type(part), []
+            )
             for weight in (weight for group in part.param_groups for weight in group["params"]):
                 for key in keys:
                     if (name := f"{self.names[weight]}/{key}") not in state:

@@ -124,6 +124,15 @@ def claimed(folder: Path, resume: bool) -> Iterator[None]:
         yield
 
 
+def with_later_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """A stored config, with the default of every setting that was added after it was written."""
+    usual = TrainConfig().to_dict()
+    if "base" in saved:
+        return {"log_checkpoints": usual["log_checkpoints"]} | saved
+    sections = ["model", "optimizer", *["task"] * ("kind" not in saved["task"])]
+    return usual | saved | {section: usual[section] | saved[section] for section in sections}
+
+
 def require_same(saved: dict[str, Any], given: dict[str, Any], why: str, prefix: str = "") -> None:
     """Name the first setting that differs."""
     for key, old in saved.items():

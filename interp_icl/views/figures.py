@@ -148,6 +148,34 @@ def size_curves(canvas: Canvas, curve: pd.DataFrame, size: int, distance: str, e
     canvas.legend(keys)
 
 
+def runs(
+    canvas: Canvas, steps: np.ndarray, curves: Mapping[str, np.ndarray], table: pd.DataFrame, label: str
+) -> None:
+    """Each setting's curves [step, seed], then each ``measure``'s ``mean`` and paired ``difference``."""
+    parts = dict(list(table.groupby("measure", sort=False)))
+    kinds = {"mean": "", "difference": "difference_"} if len(curves) > 1 else {"mean": ""}
+    count = 1 + len(parts) * len(kinds)
+    first, *others = canvas.panels(count, (12, max(3.2, 0.3 * len(curves)) * math.ceil(count / 3)), across=3)
+    colours = list(itertools.islice(itertools.cycle(COLOURS), len(curves)))
+    keys: dict[str, Artist] = {}
+    for (name, of_seeds), colour in zip(curves.items(), colours, strict=True):
+        is_logged = ~np.isnan(of_seeds).all(1)
+        keys[short(name)] = first.plot(steps[is_logged], of_seeds[is_logged], color=colour, linewidth=0.9)[0]
+    first.set(xlabel="step", ylabel=f"{label} of each seed", yscale="log")
+    tidy(first)
+    rows = np.arange(len(curves))
+    panels = itertools.product(parts.items(), kinds.items())
+    for axes, ((measure, part), (column, prefix)) in zip(others, panels, strict=True):
+        axes.hlines(rows, part[f"{prefix}low"], part[f"{prefix}high"], colors=colours)
+        axes.scatter(part[column], rows, c=colours)
+        if prefix:
+            axes.axvline(0, color="grey", linewidth=0.8)
+        minus = f", minus {next(iter(keys))}" if prefix else ""
+        axes.set(xlabel=literal(short(f"{measure}{minus}")), yticks=[], ylim=(len(rows) - 0.5, -0.5))
+        tidy(axes)
+    canvas.legend(keys)
+
+
 def split_bars(canvas: Canvas, totals: pd.DataFrame, parts: Mapping[str, np.ndarray], label: str) -> None:
     """For each row an ``effect`` from ``low`` to ``high``, over a bar of the signed parts that make it up."""
     axes = canvas.axes((8, 1 + 0.24 * max(len(totals), 4)))

@@ -38,7 +38,7 @@ def test_train_evaluate_and_ablate(command, tmp_path):
         ("train --preset linear-5d --out a", "already holds a run"),
         ("train --out a --resume --steps 99", "steps was 20"),
         ("train --out z", "Say what to train"),
-        ("eval --model nowhere", "not a regression run"),
+        ("eval --model nowhere", "not a small model's run"),
         ("eval --model a --shift scal=2", "Did you mean 'scale'"),
         ("eval --model a --step 7", "It kept: [0, 10, 20]"),
         ("ablate --model a --chat", "for language models"),

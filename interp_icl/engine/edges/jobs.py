@@ -65,7 +65,10 @@ class EdgeEngine:
     def __init__(self, model: Any, pairs: Pairs, **options: Unpack[RunOptions]) -> None:
         self.engine = engine = Engine(model, **options)
         if engine.standing or has_foreign_hooks(engine.modules):
-            raise ValueError("Circuits are run on the model as it is, not inside icl.editing or under hooks.")
+            raise ValueError(
+                "Circuits are run on the model as it is, not under hooks or edits, be they from icl.editing "
+                "or from its training."
+            )
         for prompts in (pairs.prompts, pairs.reference):
             engine.check(prompts, [])
         with self.ready():

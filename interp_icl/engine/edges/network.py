@@ -16,6 +16,7 @@ from interp_icl.engine.readouts import Outputs
 from interp_icl.engine.writes import norm_after_attention
 from interp_icl.models.anatomy import UnsupportedError, head_counts, projection, weight_like
 from interp_icl.models.kernels import frozen_linear
+from interp_icl.models.small import rotated
 from interp_icl.models.weights import affine_map
 from interp_icl.results.graph import Graph
 
@@ -105,7 +106,7 @@ class Layer:
                 getattr(norm, "original_component", norm)(x) for norm, x in ((for_queries, q), (for_keys, k))
             )
         if rows.angles is not None and getattr(self._attention, "use_rope", True):
-            q, k = _rotated(q, *rows.angles), _rotated(k, *rows.angles)
+            q, k = rotated(q, *rows.angles), rotated(k, *rows.angles)
         return [q, k, v]
 
     def write(self, z: Tensor) -> Tensor:
@@ -117,12 +118,6 @@ class Layer:
         norm = getattr(self.block, "ln2", None) or self.block.ln1
         output = self.block.mlp(norm(stream[None]))
         return self.norm.centred((output[0] if isinstance(output, tuple) else output)[0].to(stream))
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second, rest = x.split([cos.shape[-1] // 2, cos.shape[-1] // 2, x.shape[-1] - cos.shape[-1]], -1)
-    turned = torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin
-    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
 
 
 class Trace(NamedTuple):

@@ -80,12 +80,12 @@ def _mass(
 
 def induction_shares(engine: Engine, like: Prompts, seed: int) -> Tensor:
     """The induction score, and that of even attention [2, 1, layer, head, prompt], on as many prompts."""
-    repeating, source = like.origin.repeating(engine.model, like, seed)
+    repeating, asking = like.origin.repeating(engine.model, like, seed)
 
     def copies(batch: Batch) -> list[Tensor]:
-        return [source[batch.ids, : batch.width, None] == torch.arange(batch.width)]
+        return [repeating.origin.copied(batch.prompts)]
 
-    return _mass(engine, repeating, range(len(engine.model.blocks)), source >= 0, copies)
+    return _mass(engine, repeating, range(len(engine.model.blocks)), asking, copies)
 
 
 @analysis
@@ -102,7 +102,7 @@ def score_heads(
     ``previous token`` and ``sink`` (the first token) are means over all later tokens, and ``labels`` is from
     the last token. ``induction`` is measured on as many other prompts: causal random tokens twice over, where
     it is the attention on the token after the first occurrence; for regression, a query that repeats an
-    example.
+    example; for a token task, the given prompts.
     """
     engine = Engine(model, **options)
     prompts = prompts.under(scheme)

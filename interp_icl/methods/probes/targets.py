@@ -172,6 +172,6 @@ def _given(targets: Any, count: int) -> Target:
 def exact_bayes(prompts: Any) -> Averaging:
     """The exact posterior and predictions for prompts of a ``concepts`` task."""
     task = getattr(prompts.origin, "task", None)
-    if task is None or task.function != "concepts":
+    if getattr(task, "function", None) != "concepts" or task is None:
         raise ValueError("The exact posterior is known for prompts of a 'concepts' task only.")
     return average(task.probabilities(prompts.xs), prompts.ys)

@@ -14,10 +14,12 @@ from interp_icl.engine.metrics import Metric, MetricLike
 from interp_icl.engine.runner import Engine
 from interp_icl.learners.catalog import Learner, LearnerName
 from interp_icl.methods.scoring.evaluation import commonest_line
-from interp_icl.methods.scoring.regression import learner_curves
+from interp_icl.methods.scoring.regression import checked_counts, learner_curves
 from interp_icl.methods.scoring.rescoring import metric_settings
+from interp_icl.methods.scoring.rules import rule_curves
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
+from interp_icl.prompts.sequences import SequenceOrigin
 from interp_icl.prompts.vectors import RegressionPrompts
 from interp_icl.results.curves import ErrorCurves
 from interp_icl.results.shots import DRAWN, SYMBOLS, TRUE_LABELS, ShotCurves
@@ -41,8 +43,9 @@ def error_curves(
     """The score after each number ``k`` of demonstrations.
 
     For a small model, it is the error of predicting each prompt's point ``k`` from its first ``k``, beside
-    classical learners. For a language model, it is the query's score after the first ``k`` demonstrations,
-    with true labels, with labels drawn at random and, if the labels are few, with symbols in their place.
+    classical learners or a token task's exact rules. For a language model, it is the query's score after the
+    first ``k`` demonstrations, with true labels, with labels drawn at random and, if the labels are few, with
+    symbols in their place.
 
     Args:
         learners: For a small model: names, or results of ``icl.learner``. By default those that suit the
@@ -55,12 +58,19 @@ def error_curves(
     """
     engine = Engine(model, **options)
     prompts = prompts.under(scheme)
+    has_rules = isinstance(prompts.origin, SequenceOrigin)
+    if (has_rules or prompts.output != "token") and metric is not None:
+        raise ValueError(
+            "A small model and its rivals are compared by their task's error. metric= is for text."
+        )
     if prompts.output != "token":
-        if metric not in (None, metrics.SQUARED_ERROR.name):
-            raise ValueError("Learners are compared by squared error. metric= is for prompts of text.")
         return learner_curves(engine, prompts, learners, tuning, shots)
     if learners is not None or tuning is not None:
-        raise ValueError("learners= and tuning= are for small models, and these are prompts of text.")
+        raise ValueError(
+            "learners= and tuning= are for small models of vectors, and these prompts hold tokens."
+        )
+    if has_rules:
+        return rule_curves(engine, prompts, shots)
     record = metrics.resolved(metrics.headline(prompts) if metric is None else metric, prompts, model)
     return _shot_curves(engine, prompts, shots, record, seed)
 
@@ -70,9 +80,8 @@ def _shot_curves(
 ) -> ShotCurves:
     most = whole_number("The number of demonstrations in each prompt", int(prompts.shots.min()), 1)
     doubling = [0, *(2**power for power in range(most.bit_length())), most]
-    given = doubling if shots is None else shots
-    counts = sorted({whole_number("Each of shots", count, 0, most) for count in given})
-    whole_number("The largest of shots", max(counts, default=0), 1)
+    counts = checked_counts(doubling if shots is None else shots, most)
+    whole_number("The largest of shots", counts[-1], 1)
     labellings: dict[str, Callable[[Prompts], Prompts]] = {
         TRUE_LABELS: lambda part: part,
         DRAWN: lambda part: part.drawn_labels(seed),

@@ -24,7 +24,9 @@ def over_checkpoints(
     """Apply ``analysis(model)`` to each kept checkpoint, and draw each of its quantities against the step."""
     chosen = Run(run).checkpoints if steps is None else sorted(set(steps))
     if not chosen:
-        raise ValueError(f"{os.fspath(run)} kept no checkpoints. Train it with checkpoint_every.")
+        raise ValueError(
+            f"{os.fspath(run)} kept no checkpoints. Train it with log_checkpoints or checkpoint_every."
+        )
     at_each_step = []
     with progress_bar(len(chosen), progress) as bar:
         for step in chosen:

@@ -10,18 +10,19 @@ from transformer_lens import TransformerBridge
 
 from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
-from interp_icl.engine.readouts import EACH_SQUARED_ERROR
+from interp_icl.engine.readouts import EACH_MISS, EACH_SQUARED_ERROR
 from interp_icl.engine.runner import Engine
 from interp_icl.learners.catalog import Learner, LearnerName, learner
 from interp_icl.models.anatomy import describe_model
 from interp_icl.progress import progress_bar
 from interp_icl.prompts.core import Prompts, Scheme
-from interp_icl.prompts.vectors import Examples, Reader, RegressionPrompts, numeric, reader_of
+from interp_icl.prompts.vectors import Examples, Reader, RegressionPrompts, reader_of
 from interp_icl.results.base import Result
-from interp_icl.results.curves import ErrorCurves
+from interp_icl.results.curves import ERROR_RATE, ErrorCurves
 from interp_icl.results.report import Report
 from interp_icl.tasks.functions import FunctionName
 from interp_icl.tasks.regression import RegressionTask
+from interp_icl.tasks.tokens.kinds import token_task
 
 TUNING_PROMPTS = 256
 _MOST_POINTS = 11
@@ -52,18 +53,23 @@ def learner_curves(
     shots: Sequence[int] | None = None,
 ) -> ErrorCurves:
     """``error_curves`` for a small model."""
-    prompts = numeric(prompts, "An error curve")
+    if not isinstance(prompts, RegressionPrompts):
+        raise ValueError("Classical learners take prompts of vectors.")
+    are_classes = prompts.output == "class"
     task = prompts.origin.task
     most = prompts.origin.shots
-    spaced = evenly_spaced(range(most + 1)) if shots is None else shots
-    counts = sorted({whole_number("Each of shots", count, 0, most) for count in spaced})
-    whole_number("The number of points on the curve", len(counts), 1)
+    counts = checked_counts(shots, most)
     practice = tuning_examples(prompts, tuning)
-    chosen = resolved(_suited(task, practice) if learners is None else learners)
+    chosen = resolved(_suited(task, practice, are_classes) if learners is None else learners)
+    if unfit := [method.name for method in chosen if method.classifies != are_classes]:
+        raise ValueError(
+            f"The learner {unfit[0]!r} does not predict {'classes' if are_classes else 'numbers'}."
+        )
     if practice is None:
         chosen = [tuned(method, None, most) for method in chosen]
 
-    parts = [engine.score(part, [], EACH_SQUARED_ERROR)[0] for part in prompts.growing(counts)]
+    readout = EACH_MISS if are_classes else EACH_SQUARED_ERROR
+    parts = [engine.score(part, [], readout)[0] for part in prompts.growing(counts)]
     model_errors = torch.cat(parts, 1).T[: len(counts)].double()
     with progress_bar(len(chosen) * len(counts), engine.options.progress) as bar:
         curves = {
@@ -73,7 +79,7 @@ def learner_curves(
     tuning_errors = {
         name: curve.tuning_error for name, curve in curves.items() if curve.tuning_error is not None
     }
-    scale = task.error_scale if task else 1
+    scale = task.error_scale if task and not are_classes else 1
     return ErrorCurves(
         values=torch.stack([model_errors, *(curve.errors for curve in curves.values())]) / scale,
         shots=torch.tensor(counts),
@@ -82,8 +88,18 @@ def learner_curves(
         best=min(tuning_errors, key=tuning_errors.__getitem__, default=None),
         condition=task.name if task else "the given prompts",
         queries=prompts.queries,
-        settings={"error_scale": scale} | engine.describe(prompts),
+        settings={"error_scale": scale}
+        | ({"measure": ERROR_RATE} if are_classes else {})
+        | engine.describe(prompts),
     )
+
+
+def checked_counts(shots: Sequence[int] | None, most: int) -> list[int]:
+    """The numbers of examples on a curve, in order. By default they are evenly spaced."""
+    spaced = evenly_spaced(range(most + 1)) if shots is None else shots
+    counts = sorted({whole_number("Each of shots", count, 0, most) for count in spaced})
+    whole_number("The number of points on the curve", len(counts), 1)
+    return counts
 
 
 def evenly_spaced(counts: Sequence[int]) -> list[int]:
@@ -108,8 +124,7 @@ def _curve(
         fixed = method
         if practice is not None and (len(method.settings) > 1 or count == counts[-1]):
             fixed, tuning_error = method.tuned(*problem(practice, count))
-        xs, ys, query, target = problem(examples, count)
-        errors.append((fixed.predict(xs, ys, query)[0] - target).square()[:, 0])
+        errors.append(fixed.errors(*problem(examples, count))[0, :, 0])
         settings.append(fixed.settings[0] if count else None)
         advance()
     return _Curve(torch.stack(errors), settings, tuning_error)
@@ -169,7 +184,12 @@ def _distinct_rows(prompts: RegressionPrompts, points: int) -> Tensor:
     return rows.double().unique(dim=0)
 
 
-def _suited(task: RegressionTask | None, practice: Examples | None) -> list[LearnerName | Learner]:
+def _suited(
+    task: RegressionTask | None, practice: Examples | None, are_classes: bool
+) -> list[LearnerName | Learner]:
+    of_pool = [task.pool_learner()] if task is not None and task.pool else []
+    if are_classes:
+        return [*of_pool, learner("logistic", 1.0 if practice is None else None), "commonest"]
     if practice is None:
         return ["zero", "least-squares", "averaging"]
     extra: list[LearnerName | Learner] = ["tree"]
@@ -177,17 +197,21 @@ def _suited(task: RegressionTask | None, practice: Examples | None) -> list[Lear
         extra = ["lasso", "gradient-descent", "averaging"]
     elif task is not None and task.function == "relu-network":
         extra = [learner("network", hidden=task.hidden, layers=task.layers)]
-    return ["least-squares", "ridge", *extra, "neighbours", "zero"]
+    return ["least-squares", "ridge", *extra, "neighbours", "zero", *of_pool]
 
 
-def training_task(model: TransformerBridge, function: FunctionName | None = None) -> RegressionTask:
-    """The task that a model was trained on, or that task with another family of functions."""
+def training_task(model: TransformerBridge, function: FunctionName | None = None) -> Any:
+    """The task that a model was trained on, or that regression task with another family of functions."""
     run = describe_model(model).get("training")
     if run is None or "task" not in run:
-        raise ValueError("This model was not trained here on a regression task, so a task must be given.")
+        raise ValueError("This model was not trained here on a task of its own, so a task must be given.")
     settings = run["task"]
+    if "kind" in settings:
+        if function is not None:
+            raise ValueError(f"This model reads tokens, and {function!r} names a family of functions.")
+        return token_task(settings)
     if function not in (None, settings["function"]):
-        settings = settings | {"function": function, "pool": 0}
+        settings = settings | {"function": function, "pool": 0, "weight_mean": 0}
     return RegressionTask(**settings)
 
 

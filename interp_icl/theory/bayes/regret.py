@@ -126,6 +126,10 @@ def study_regret(
     else:
         shots = about["training"]["shots"] if length is None else whole_number("length", length, 2) - 1
         prompts = training_task(model).prompts(model, 1024 if n is None else n, shots, seed)
+        if prompts.output == "token":
+            raise ValueError(
+                "For a token task, error_curves and the eval command compare a model with Bayes's rule."
+            )
         if prompts.origin.task.function == "concepts":
             return study_bayes(model, prompts, seed, **options)
         result = regression_regret(model, prompts, **options)
