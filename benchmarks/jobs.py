@@ -30,6 +30,7 @@ CONFIGS = {
         "task": {"function": "concepts", "dim": 8, "pool": 8, "noise": 0.1},
         "model": SHAPE | {"classes": 2},
     },
+    "markov": {"task": {"kind": "markov"}, "model": SHAPE | {"rotary": True}},
 }
 _ONES = "one two three four five six seven eight nine"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -43,7 +44,7 @@ PAIRS = [
 
 def config(name: str, **changes: Any) -> icl.TrainConfig:
     return icl.TrainConfig.of(
-        CONFIGS[name] | {"shots": 50, "steps": 4, "checkpoint_every": 2 * (name == "concepts")} | changes
+        CONFIGS[name] | {"shots": 50, "steps": 4, "checkpoint_every": 2 * (name != "linear")} | changes
     )
 
 
@@ -385,6 +386,9 @@ JOBS = [
     Job("study_regret", shots(2), _series, command="regret --length {shots}", note="series_regret"),
     Job("informative_bandit", prompts(1, 6), _bandit, lambda c: icl.informative_bandit(c.model, n=c.n)),
     Job("train", prompts(20), _training, command="train {config} --steps {n}", **STEPS),
+    Job("train_grid", prompts(10), None, command="grid {config} --steps {n} --seeds 2", **STEPS),
+    Job("rule_distances", prompts(128), None, model="markov"),
+    Job("study_formation", prompts(16), None, lambda c: icl.study_formation(c.source, n=c.n), model="markov"),
     Job("demo", prompts(100, 10), None, command="demo --steps {n}", **STEPS),
     Job(
         "fine_tune_pruned",

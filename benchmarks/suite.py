@@ -93,7 +93,7 @@ def through_api(job: Job, case: Case) -> tuple[float, float, float]:
 def through_command(job: Job, case: Case, folder: Path) -> tuple[float, ...]:
     """What ``gauged`` gives for the function, and the whole command's seconds."""
     line = str(job.command).format(n=case.n, shots=case.shots, config=folder / "linear.toml").split()
-    if line[0] not in ("train", "demo"):
+    if line[0] not in ("train", "grid", "demo"):
         line += ["--model", case.source, "--n", str(case.n)]
     if job.model == "language" and line[0] != "regret":
         line += ["--task", str(folder / "pairs.csv"), "--template", TEMPLATE, "--shots", str(case.shots)]

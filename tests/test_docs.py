@@ -16,7 +16,14 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODELS = r"HuggingFaceTB/SmolLM2-135M|openai-community/gpt2|\bMODEL\b"
 # These come last, so they replace the page's own values.
-SHORTER = {"train": "--steps 3", "demo": "--steps 3", "check": "", "concept": "--n 4", "probe": "--n 24"}
+SHORTER = {
+    "grid": "--steps 1 --seeds 1 --workers 1",
+    "train": "--steps 3",
+    "demo": "--steps 3",
+    "check": "",
+    "concept": "--n 4",
+    "probe": "--n 24",
+}
 
 
 def blocks(page, language):

@@ -32,9 +32,9 @@ class ItemLabelPairs(TokenTask):
 
     kind: ClassVar[str] = "item-label"
     measure: ClassVar[str] = MISSED
-    items: Annotated[Int, Field(ge=2, le=100_000)] = 512
+    items: Annotated[Int, Field(ge=2, le=100_000)] = 4096
     labels: Annotated[Int, Field(ge=2, le=1000)] = 16
-    burstiness: NonNegativeInt = 2
+    burstiness: NonNegativeInt = 4
     bursty: Annotated[Float, Field(ge=0, le=1)] = 1.0
     zipf: NonNegativeFloat = 0.0
     swapped: bool = False
