@@ -4,6 +4,8 @@ As their thread describes: separate tokens, learned positions, Adam, the loss at
 hides it, and one query for each prompt. The test goes to 2.5 times the training length.
 """
 
+from dataclasses import replace
+
 import torch
 from protocol import Study, compare, over_seeds, show
 
@@ -58,6 +60,34 @@ def long_errors(folder):
     return [error(model, CONFIG.task, 25) for model in models]
 
 
+def without_the_query(prompts):
+    return replace(prompts, mask=prompts.visible() & ~prompts.select("query")[:, None])
+
+
+def construction(dim=8, shots=10):
+    """Von Oswald's weights under two masks. These are identities, as nothing is trained."""
+
+    def distance(scheme, layers, rate, weights):
+        model = icl.descent_model(dim, layers, rate, summed=True)
+        prompts = icl.RegressionTask(dim=dim).prompts(model, study.prompts(256), shots)
+        predicted = -icl.hidden_states(model, prompts.under(scheme).under(without_the_query))[-1, :, dim]
+        expected = (weights(prompts.xs[:, :-1].double(), prompts.ys[:, :-1]) * prompts.xs[:, -1]).sum(1)
+        print(f"{scheme}, {layers} layers at {rate}: {(predicted - expected).norm() / expected.norm():.1e}")
+
+    def online(xs, ys):
+        """One pass, with each step fitting its example exactly."""
+        w = torch.zeros_like(xs[:, 0])
+        for x, y in zip(xs.unbind(1), ys.unbind(1), strict=True):
+            w += x * ((y - (w * x).sum(1)) / x.square().sum(1))[:, None]
+        return w
+
+    print("The relative distance from online descent, and from the first gradient taken in every layer:")
+    for layers in (8, study.prompts(200)):
+        distance("causal", layers, 0.05, online)
+    for rate in (0.01, 0.001):
+        distance("bag", 8, rate, lambda xs, ys, rate=rate: 8 * rate * (ys[..., None] * xs).sum(1))
+
+
 if __name__ == "__main__":
     study = Study("fang")
     grid = study.grid(CONFIG, SETTINGS, measure)
@@ -74,3 +104,4 @@ if __name__ == "__main__":
     for step, first, second in zip(icl.Run(grid.runs("causal")[0]).checkpoints, causal, invicl, strict=True):
         gap = over_seeds(second - first)
         print(f"step {step}, 25 examples: causal {first.mean():.3g}; invicl minus it {gap}")
+    construction()

@@ -86,9 +86,8 @@ def _of_token_task(inputs: Inputs, model: Any, task: Any, shots: int, shifts: di
         "rules": icl.rule_distances(model, drawn(**task.telling_changes()), **options),
     }
     for number, (name, changes) in enumerate(shifts.items(), 1):
-        results[f"shift_{number}"] = replace(
-            icl.error_curves(model, drawn(**changes), **options), condition=name
-        )
+        curves: Any = icl.error_curves(model, drawn(**changes), **options)
+        results[f"shift_{number}"] = replace(curves, condition=name)
     return icl.Report(f"{model.cfg.model_name} on {task.name}", results, "errors")
 
 

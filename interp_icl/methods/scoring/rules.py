@@ -34,11 +34,13 @@ def rule_distances(
     """The KL divergence of the model's prediction from each exact rule of a token task.
 
     Args:
-        shots: The numbers of examples after which both predict the sequence; by default all.
+        shots: The numbers of examples after which both predict the sequence; by default all that the
+            model was trained with.
     """
     engine = Engine(model, **options)
     most = _origin(prompts).shots
-    counts = checked_counts(range(most + 1) if shots is None else shots, most)
+    fewest = min(getattr(model.cfg, "training_run", {}).get("min_shots", 0), most)
+    counts = checked_counts(range(fewest, most + 1) if shots is None else shots, most)
 
     def distances(logprobs: dict[str, Tensor], *_: object) -> dict[str, Tensor]:
         of_model = logprobs.pop(MODEL)
