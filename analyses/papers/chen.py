@@ -7,10 +7,10 @@ import interp_icl as icl
 
 CONFIG = icl.TrainConfig.preset(
     "sparse-16d",
-    steps=45_000,
+    steps=54_000,
     log_every=1000,
-    model={"heads": 8, "head_width": 16, "norm": False, "init_scale": 0.5},
-    optimizer={"name": "adamw", "lr": 2e-3, "warmup": 200, "weight_decay": 0.05},
+    model={"heads": (16, 4, 4, 4), "head_width": (4, 16, 16, 16), "norm": False, "init_scale": 0.5},
+    optimizer={"name": "adamw", "lr": 3e-3, "warmup": 200, "weight_decay": 0, "decay": 0.7},
 )
 SHORT_STEPS = 3000
 SETTINGS = {
