@@ -42,6 +42,8 @@ def calls(folder, device="cpu"):
     chains = icl.TrainConfig.preset("markov", **TINY | {"log_checkpoints": 0, "checkpoint_every": 2})
     chain_run = icl.train(chains, folder / "markov", device=device)
     counter = icl.load_model(chain_run, device=device)
+    # Under an edit, formation searches for no circuit, whose weakest edges rounding would reorder.
+    edited_run = icl.train(chains.changed(edits=[icl.Edit("z", 0, [0])]), folder / "edited", device=device)
     numbers = torch.randn(6, 2, generator=torch.Generator().manual_seed(0))
     edits = {
         "from": icl.Edit("resid_mid", 1, positions="last", value=icl.From(others)),
@@ -166,7 +168,7 @@ def calls(folder, device="cpu"):
         "rule_distances": partial(icl.rule_distances, counter, chains.task.prompts(counter, 8)),
         "error_curves, tokens": partial(icl.error_curves, counter, chains.task.prompts(counter, 8)),
         "error_curves, classes": partial(icl.error_curves, classifier, classes, shots=[4]),
-        "study_formation": partial(icl.study_formation, chain_run, n=8, device=device),
+        "study_formation": partial(icl.study_formation, edited_run, n=8, device=device),
         "train_grid": partial(
             icl.train_grid,
             chains,

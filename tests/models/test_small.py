@@ -157,7 +157,7 @@ def test_prompts_for_another_model_are_refused(llama):
         (llama, TASK.prompts(model)),
         (model, tiny.prompts(llama)),
     ]:
-        with pytest.raises(ValueError, match=r"made for a model with|need a small model"):
+        with pytest.raises(ValueError, match=r"made for a model with|need a small model|reads vectors"):
             icl.evaluate(other, prompts)
 
 

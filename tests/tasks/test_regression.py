@@ -4,7 +4,7 @@ import torch
 from tiny import close
 
 import interp_icl as icl
-from interp_icl.tasks.regression import STREAMS
+from interp_icl.tasks.streams import STREAMS
 
 
 def walk(parameters, x):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import interp_icl as icl
 from interp_icl.training.fine_tuning import LanguageObjective
-from interp_icl.training.objective import Objective
+from interp_icl.training.objective import RegressionObjective
 
 
 def config(base, **changes):
@@ -57,7 +57,7 @@ def test_from_the_shell(command, model_folder, tmp_path):
     assert command("train c.toml --steps 2 --out run")[0] == 0
     code, printed, _ = command("invariance --model run --task antonym --n 3 --shots 3 --orders 2")
     assert code == 0 and "invicl is invariant" in printed
-    assert "regression task" in command("eval --model run")[2]
+    assert "--task is needed" in command("eval --model run")[2]
 
 
 @pytest.mark.parametrize("scheme", ["prefix", "bag", "invicl", "invicl/sequential", "causal/symmetric"])
@@ -65,6 +65,6 @@ def test_a_small_model_trains_on_what_the_engine_measures(tmp_path, scheme):
     model = {"scheme": scheme, "layout": "separate", "positions": 32, "layers": 2, "width": 16}
     own = icl.read_config({"model": model, "shots": 4, "queries": 2, "steps": 3})
     run = icl.train(own, tmp_path)
-    batches = Objective(own, torch.device("cpu")).validation
+    batches = RegressionObjective(own, torch.device("cpu")).validation
     found = torch.cat([icl.evaluate(icl.load_model(run), batch).values for batch in batches]).mean() / 5
     assert float(found) == pytest.approx(run.log()["error"].iloc[-1], rel=1e-4)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tiny import close
 
 import interp_icl as icl
-from interp_icl.training.objective import Objective
+from interp_icl.training.objective import RegressionObjective
 from interp_icl.training.optimizers import Muon
 
 QUICK = icl.TrainConfig(
@@ -40,14 +40,14 @@ def assert_same(one, other):
 
 
 def at_step(monkeypatch, step, action):
-    batch = Objective.batch
+    batch = RegressionObjective.batch
 
     def watched(self, now):
         if now == step:
             action(self)
         return batch(self, now)
 
-    monkeypatch.setattr(Objective, "batch", watched)
+    monkeypatch.setattr(RegressionObjective, "batch", watched)
 
 
 @pytest.mark.parametrize(
