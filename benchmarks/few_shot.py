@@ -1,6 +1,6 @@
 """Curves over shots, labels of several tokens, calibration and the logit lens, against whole prompts.
 
-python benchmarks/few_shot.py [--model NAME ...]
+python benchmarks/few_shot.py [--model NAME ...] [--only curve|labels]
 """
 
 import argparse
@@ -24,6 +24,8 @@ LONG_LABELS = [
     "flowering plant", "music album", "feature film", "written work",
 ]  # fmt: skip
 SAMPLED_PROMPTS = 8
+Row = tuple[str, float, str, float]
+"""A job and its seconds, then its baseline and that one's seconds."""
 
 
 @torch.no_grad()
@@ -46,15 +48,15 @@ def plain_lens(model: Any, prompts: icl.Prompts) -> None:
             model.unembed(model.ln_final(states)).log_softmax(-1).topk(5)
 
 
-def curve_row(model: Any) -> tuple[str, float, str, float]:
+def curve_rows(model: Any) -> Iterator[Row]:
     prompts = TOPIC.prompts(model, 64, 16, sets=4, template=TEMPLATE)
     ours = seconds(partial(icl.error_curves, model, prompts, shots=range(17), progress=False))
     sample = prompts[:: len(prompts) // SAMPLED_PROMPTS]
     one_line = sum(seconds(partial(whole_prompts, model, sample.first(shots))) for shots in range(17))
-    return "Three curves, 0 to 16 shots", ours, "Whole prompts", 3 * one_line * len(prompts) / len(sample)
+    yield "Three curves, 0 to 16 shots", ours, "Whole prompts", 3 * one_line * len(prompts) / len(sample)
 
 
-def rows(model: Any) -> Iterator[tuple[str, float, str, float]]:
+def label_rows(model: Any) -> Iterator[Row]:
     def timed(prompts: icl.Prompts, metric: str) -> Callable[[], Any]:
         return lambda: icl.evaluate(model, prompts[:], metric=metric, progress=False)  # a copy caches nothing
 
@@ -71,7 +73,6 @@ def rows(model: Any) -> Iterator[tuple[str, float, str, float]]:
         yield name, ours, "One answer, `evaluate`", seconds(timed(prompts, "logprob"))
     lens = seconds(partial(icl.logit_lens, model, four, metric="logprob", progress=False))
     yield "Logit lens and its control", lens, "Cached states", 2 * seconds(partial(plain_lens, model, four))
-    yield curve_row(model)
 
 
 def lens_memory() -> Iterator[str]:
@@ -88,12 +89,16 @@ def lens_memory() -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+    parts = {"labels": label_rows, "curve": curve_rows}
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     print(f"{machine()}. Whole prompts for a curve are timed on {SAMPLED_PROMPTS} of them.\n")
-    print(*lens_memory(), sep="\n")
+    if "labels" in args.only:
+        print(*lens_memory(), sep="\n")
     print("\n| Model | Job | Seconds | Baseline | Its seconds | Ours over its |\n|---|---|---|---|---|---|")
     for name in args.model:
-        for job, ours, baseline, theirs in rows(icl.load_model(name)):
+        model = icl.load_model(name)
+        for job, ours, baseline, theirs in (row for part in args.only for row in parts[part](model)):
             cells = name.split("/")[-1], job, f"{ours:.1f}", baseline, f"{theirs:.1f}", f"{ours / theirs:.2f}"
             print(f"| {' | '.join(cells)} |", flush=True)
 

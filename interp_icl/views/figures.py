@@ -161,7 +161,10 @@ def runs(
     for (name, of_seeds), colour in zip(curves.items(), colours, strict=True):
         is_logged = ~np.isnan(of_seeds).all(1)
         keys[short(name)] = first.plot(steps[is_logged], of_seeds[is_logged], color=colour, linewidth=0.9)[0]
-    first.set(xlabel="step", ylabel=f"{label} of each seed", yscale="log")
+    lowest, highest = first.dataLim.intervaly
+    first.set(
+        xlabel="step", ylabel=f"{label} of each seed", yscale="log" if highest > 10 * lowest else "linear"
+    )
     tidy(first)
     rows = np.arange(len(curves))
     panels = itertools.product(parts.items(), kinds.items())
