@@ -48,7 +48,7 @@ class Study:
 
 def over_seeds(values):
     """The mean, and Student's 95% interval."""
-    if len(values) < 2:
+    if (values == values[0]).all():  # one seed, or a learner that is the same for all
         return f"{values.mean():.3g}"
     low, high = stats.ttest_1samp(values.numpy(), 0).confidence_interval()
     return f"{values.mean():.3g} [{low:.3g}, {high:.3g}]"
