@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from interp_icl.cli.app import main
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODELS = r"HuggingFaceTB/SmolLM2-135M|openai-community/gpt2|\bMODEL\b"
+MAKE_PICTURES = runpy.run_path(ROOT / "docs/make_pictures.py")
 # These come last, so they replace the page's own values.
 SHORTER = {
     "grid": "--steps 1 --seeds 1 --workers 1",
@@ -38,17 +38,27 @@ def commands(page):
 @pytest.fixture(autouse=True)
 def in_a_folder_with_pairs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "interp_icl/tasks/data/antonym.csv", "pairs.csv")
+    MAKE_PICTURES["copy_files"]()
     Path("contrast.csv").write_text(tiny.contrast_table().to_csv(index=False))
+
+
+@pytest.fixture
+def short_training(monkeypatch):
+    """A preset trains for four steps, unless an example says otherwise."""
+    preset = icl.TrainConfig.preset
+    monkeypatch.setattr(
+        icl.TrainConfig, "preset", lambda name, **changes: preset(name, **{"steps": 4} | changes)
+    )
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_examples_run(page, model_folder):
-    names = {}
-    exec(re.sub(MODELS, model_folder.as_posix(), blocks(page, "python")), names)
-    assert "icl" in names
+def test_python_examples_run_and_draw_their_pictures(page, model_folder, short_training):
+    text = re.sub(MODELS, model_folder.as_posix(), page.read_text())
+    drawn = dict(MAKE_PICTURES["pictures"](text))
+    assert list(drawn) == re.findall(r"\]\((pictures/[^ )]+)", text)
+    assert all(figure.axes for figure in drawn.values())
 
 
 @pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
@@ -79,7 +89,7 @@ def test_the_reference_is_current():
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.is_file(), (page.name, target)
             if anchor:

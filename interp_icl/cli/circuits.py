@@ -53,10 +53,10 @@ def circuits(
         raise ValueError("--size and --by-role are for the circuit of edges, which --no-edges leaves out.")
     model, prompts, other = inputs.model_prompts_and_reference(reference, positions, _SEARCH_PROMPTS)
     options: dict[str, Any] = {"metric": metric, "seed": inputs.seed, "memory_gb": inputs.memory_gb}
-    leading = {}
+    searched = {}
     if edges:
         try:
-            leading["edges"] = icl.find_circuit(
+            searched["edges"] = icl.find_circuit(
                 model, prompts, reference=other, size=size, by_role=by_role, **options
             )
         except ValueError as refusal:
@@ -68,4 +68,4 @@ def circuits(
     report = icl.study_circuit(
         model, prompts, top, positions=positions, method=common.choice(method), reference=other, **options
     )
-    return replace(report, results=leading | report.results)
+    return replace(report, results=searched | report.results, pictured=next(iter(searched), None))

@@ -13,11 +13,13 @@ from typer import Option
 if TYPE_CHECKING:
     from interp_icl.results.report import Report
 
+_SUMMARY_LINES = 33  # with the task, its first prompt and the path, the terminal gets at most 40
+
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Save the results and report.html here. A stopped sweep goes on.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the report in --out. Other files stay.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object in place of text.")]
+Json = Annotated[bool, Option("--json", help="Print every finding, table and note as one JSON object.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1, ... Under a launcher, cuda is each process's own.")]
 Seed = Annotated[int, Option(help="Seeds the prompts and the controls.")]
 Step = Annotated[int | None, Option(help="A kept checkpoint of a run.  [default: its latest]")]
@@ -84,6 +86,13 @@ def _publish(report: Report, out: Path | None, overwrite: bool, as_json: bool) -
         if out is not None:
             report.save(out, overwrite=overwrite)
     finally:
-        print(json.dumps(report.to_dict() | {"out": out and str(out)}) if as_json else report)
-    if out is not None and not as_json:
+        if as_json:
+            print(json.dumps(report.to_dict() | {"out": out and str(out)}))
+        else:
+            print(report.summary(_SUMMARY_LINES))
+    if as_json:
+        return
+    if out is None:
+        print("\nFor the pictures and all tables, add --out DIR. For the numbers alone, add --json.")
+    else:
         print(f"\nSaved. Open {out / 'report.html'}")

@@ -119,7 +119,7 @@ def demo(
     overwrite: common.Overwrite = False,
     as_json: common.Json = False,
 ) -> None:
-    """Train a small model, evaluate it and ablate its heads. Nothing is downloaded."""
+    """Train a small model, evaluate it, ablate its heads and find its circuit. Nothing is downloaded."""
     from interp_icl import cluster
     from interp_icl.results import folders
 
@@ -127,5 +127,14 @@ def demo(
     out = out.expanduser()
     stopped = [path.name for path in out.glob("[!.]*")] == ["run"]
     cluster.from_first(lambda: folders.check_free(out, (), overwrite or stopped))
-    parts = ["heads", "training", *error_parts(), "controls", "top_heads", "specificity", "attention"]
+    parts = [
+        "heads",
+        "training",
+        *error_parts(),
+        "controls",
+        "top_heads",
+        "specificity",
+        "attention",
+        "circuit",
+    ]
     common.deliver(lambda: icl.demo(out / "run", config, device=device), parts, out, True, as_json)

@@ -1,7 +1,8 @@
 """A float32 matrix product that is fast on every x86 CPU.
 
-PyTorch sends float32 products to MKL, which leaves half of an AMD processor's vector width unused.
-oneDNN also ships inside PyTorch, uses all of it, and computes in the same precision.
+PyTorch sends float32 products to MKL, which does not use AVX-512 on an AMD processor. oneDNN also ships
+inside PyTorch, does use it, and computes in the same precision. Without AVX-512, MKL is the faster one.
+The choice rests on the processor and not on a timing, so that a resumed run rounds as it did before.
 """
 
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_AVAILABLE = (
+_USES_ONEDNN = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _MIN_PRODUCTS = 2**22  # below this many multiplications, oneDNN's set-up costs more than it saves
@@ -53,7 +54,7 @@ class _Linear(torch.autograd.Function):
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     large = x.numel() * len(weight) >= _MIN_PRODUCTS
-    return _AVAILABLE and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return _USES_ONEDNN and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -117,6 +117,16 @@ class ModelConfig:
         return Reader(dim, self.layout, self.scheme, self.classes, self.n_ctx)
 
 
+class Needed(NamedTuple):
+    """The positions whose outputs a block must give, and those that any token can see."""
+
+    outputs: Tensor | slice = slice(None)
+    keys: slice = slice(None)
+
+
+EVERYTHING = Needed()
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
@@ -144,16 +154,23 @@ class Attention(nn.Module):
         cache: Any,
         angles: Angles | None,
         hooks: tuple[Hook, Hook] | None = None,
+        needed: Needed = EVERYTHING,
     ) -> tuple[Tensor]:
         """Returns a tuple, as Hugging Face's attention does."""
+        asking, seen = x[:, needed.outputs], x[:, needed.keys]
         q, k, v = (
-            part(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in (self.q, self.k, self.v)
+            part(tokens).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+            for part, tokens in ((self.q, asking), (self.k, seen), (self.v, seen))
         )
+        if needed is not EVERYTHING:
+            causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+            mask = (causal if mask is None else mask)[..., needed.outputs, needed.keys]
         if self.variant == "augmented":
             k = k + self.augment[0](k)
             v = v + self.augment[1](v)
         if angles is not None:
-            q, k = (rotated(part, angles[0][:, None], angles[1][:, None]) for part in (q, k))
+            q = rotated(q, *(part[:, None, needed.outputs] for part in angles))
+            k = rotated(k, *(part[:, None, needed.keys] for part in angles))
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx)
         output = self.o(self.mix(q, k, v, mask, hooks).transpose(1, 2).flatten(2))
@@ -248,9 +265,16 @@ class Block(nn.Module):
             self.mlp = MLP(config.width, config.mlp)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None, cache: Any, position_embeddings: Angles | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        position_embeddings: Angles | None = None,
+        **only: Needed,
     ) -> Tensor:
-        x = x + self.attn(self.ln1(x), mask, cache, position_embeddings)[0]
+        """Only a bare network takes ``needed=``, since hooks expect every position."""
+        attended = self.attn(self.ln1(x), mask, cache, position_embeddings, **only)[0]
+        x = x[:, only.get("needed", EVERYTHING).outputs] + attended
         if self.mlp is None:
             return x
         x = self.mid(x)  # a hook point on the residual stream itself
@@ -314,12 +338,14 @@ class SmallTransformer(nn.Module):
         use_cache: bool = False,
         output_attentions: bool = False,
         input_ids: Tensor | None = None,
+        lean: bool = False,
     ) -> Tensor:
         """Called as a Hugging Face model is, so that one engine runs both; the two flags have no effect.
 
         ``attention_mask`` is [prompt, 1, query, key], either boolean with True for visible or additive; or
         [prompt, key] for padding. The model's own scheme gives what is left out. To run causally whatever
-        the scheme, give both a padding mask and ``position_ids``.
+        the scheme, give both a padding mask and ``position_ids``. ``lean`` computes only what the kept logits
+        need, and is for a network with no bridge.
         """
         inputs = input_ids if inputs_embeds is None else inputs_embeds
         assert inputs is not None
@@ -336,15 +362,23 @@ class SmallTransformer(nn.Module):
         if self.places is not None:
             x = x + self.places(positions.expand(len(x), -1))
         angles = self._angles(positions, x) if self.shape.rotary else None
-        for block in self.layers:
-            x = block(
-                x,
-                first_mask if block is self.layers[0] else mask,
-                past_key_values,
-                position_embeddings=angles,
-            )
-        output: Tensor = self.read_out(self.ln_out(x if logits_to_keep is None else x[:, logits_to_keep]))
+        kept = slice(None) if logits_to_keep is None else logits_to_keep
+        needs = self._needs(mask, kept) if lean else {}
+        for layer, block in enumerate(self.layers):
+            only = {"needed": needs[layer]} if layer in needs else {}
+            x = block(x, mask if layer else first_mask, past_key_values, position_embeddings=angles, **only)
+        output: Tensor = self.read_out(self.ln_out(x if needs else x[:, kept]))
         return output
+
+    def _needs(self, mask: Tensor | None, kept: Tensor | slice) -> dict[int, Needed]:
+        """For the layers that can leave tokens out: the last, and all if no token sees the final ones."""
+        if any(block.attn.needs_whole_prompt for block in self.layers):
+            return {}
+        keys = slice(None)
+        if mask is not None and mask[..., 0].any() and not mask[..., -1].any():
+            keys = slice(int(mask.flatten(0, 2).any(0).nonzero().max()) + 1)
+        earlier = range(len(self.layers) - 1) if keys.stop else ()
+        return dict.fromkeys(earlier, Needed(keys=keys)) | {len(self.layers) - 1: Needed(kept, keys)}
 
     def _angles(self, positions: Tensor, like: Tensor) -> Angles:
         _, width = self.shape.head_shapes()[0]

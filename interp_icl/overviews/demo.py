@@ -1,7 +1,8 @@
-"""A first look that needs no download: train a small model, evaluate it, and ablate its heads."""
+"""A first look with no download: train a small model, evaluate it, ablate its heads, and find its circuit."""
 
 import os
 
+from interp_icl.methods.circuits.discovery import find_circuit
 from interp_icl.methods.heads.study import study_heads
 from interp_icl.methods.scoring.regression import study_regression
 from interp_icl.models.loading import load_model
@@ -20,5 +21,8 @@ def demo(
     errors = study_regression(model, config.task, seed=config.seed)
     prompts = config.task.prompts(model, shots=config.shots, seed=config.seed)
     heads = study_heads(model, prompts, top=4, seed=config.seed)
-    results = {"training": run.curve()} | errors.results | heads.results
-    return Report(f"A transformer that learns {config.task.name} regression in context", results, "heads")
+    circuit = find_circuit(model, prompts, seed=config.seed)
+    results = {"training": run.curve()} | errors.results | heads.results | {"circuit": circuit}
+    title = f"A transformer that learns {config.task.name} regression in context"
+    leading = "controls", "errors", "heads", "circuit"
+    return Report(title, results, "heads", leading, pictured="errors")

@@ -9,7 +9,7 @@ from torch import Tensor
 from interp_icl.results.base import Result
 from interp_icl.views import maps
 from interp_icl.views.canvas import Canvas
-from interp_icl.views.pages import AttentionView, Section
+from interp_icl.views.pages import AttentionView, Visual
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -42,6 +42,6 @@ class Attention(Result):
     def draw(self, canvas: Canvas) -> None:
         maps.patterns(canvas, self.patterns.numpy(), self.heads)
 
-    def section(self) -> Section:
+    def _visual(self) -> Visual:
         view = AttentionView(self.patterns.numpy(), self.tokens, self.heads)
-        return Section(self.title(), self.notes(), view if view.fits else self.plot(), self.to_frame())
+        return view if view.fits else self.plot()

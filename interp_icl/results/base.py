@@ -19,8 +19,8 @@ from interp_icl.results import folders, kinds, storage
 from interp_icl.results.columns import Summary
 from interp_icl.results.statistics import CONFIDENCE
 from interp_icl.views import figures
-from interp_icl.views.canvas import Canvas, Picture
-from interp_icl.views.pages import Section, fragment
+from interp_icl.views.canvas import Canvas, Picture, drawn
+from interp_icl.views.pages import Section, Visual, fragment
 from interp_icl.views.tables import as_text, write_csv
 
 GivenAxes = TypeVar("GivenAxes", bound=Axes | Iterable[Axes])
@@ -65,6 +65,13 @@ class Result(ABC):
     def title(self) -> str:
         """What this is, in a line."""
         return type(self).__name__
+
+    def findings(self) -> list[str]:
+        """What was found, in plain sentences with intervals and controls. A report opens with the first."""
+        return []
+
+    def _further_notes(self, findings: list[str]) -> list[str]:
+        return [note for note in self.notes() if not any(note in finding for finding in findings)]
 
     def notes(self) -> list[str]:
         """What a reader needs to know to read the numbers rightly."""
@@ -113,9 +120,7 @@ class Result(ABC):
 
         A picture with several panels takes one ``Axes`` for each, or divides a single one among them.
         """
-        canvas = Canvas(ax)
-        self.draw(canvas)
-        return canvas.picture if ax is None else ax
+        return drawn(self.draw, ax)
 
     def draw(self, canvas: Canvas) -> None:
         """Draw on ``canvas.axes()``. By default this shows the printed table."""
@@ -123,7 +128,12 @@ class Result(ABC):
 
     def section(self) -> Section:
         """This result as part of a page."""
-        return Section(self.title(), self.notes(), self.plot(), self.shown())
+        findings = self.findings()
+        return Section(self.title(), self._further_notes(findings), self._visual(), self.shown(), findings)
+
+    def _visual(self) -> Visual:
+        """What a page shows, which may be interactive."""
+        return self.plot()
 
     def series(self) -> dict[str, Tensor]:
         """Named values [prompt], whose means can be followed over training."""
@@ -164,6 +174,11 @@ class Result(ABC):
         return high < 0 if self.settings.get("lower_is_better") else low > 0
 
     @property
+    def _sign_of_better(self) -> int:
+        """The sign of a change in the metric that improves it."""
+        return -1 if self.settings["lower_is_better"] else 1
+
+    @property
     def written_here(self) -> bool:
         """Of the processes that made a result together, only the first writes it."""
         return cluster.rank() == 0 or "processes" not in self.settings
@@ -186,7 +201,10 @@ class Result(ABC):
         storage.write_result(folder, tensors, description)
 
     def __repr__(self) -> str:
-        return "\n".join([self.title(), as_text(self.shown()), *self.notes()])
+        findings = self.findings()
+        rows = self.shown()
+        table = [as_text(rows)] if len(rows) else []
+        return "\n".join([self.title(), *findings, *table, *self._further_notes(findings)])
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp_icl.results.columns import frame_of
 from interp_icl.results.heads import head_name, sign_notes
+from interp_icl.results.sentences import counted, number, with_interval
 from interp_icl.results.significance import significance, smallest_effect
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import diagrams
@@ -53,6 +54,21 @@ class Circuit(PerPrompt):
     def title(self) -> str:
         return f"Paths between heads: {self.settings['method']} ablation of the sender"
 
+    def findings(self) -> list[str]:
+        frame = self.to_frame()
+        largest = frame.iloc[0]
+        control = (
+            f", against {number(largest['control'])} from a random other head of that layer"
+            if pd.notna(largest["control"])
+            else ""
+        )
+        return [
+            f"Among {counted(len(self.heads), 'head')}, {frame['significant'].sum()} of "
+            f"{counted(len(frame), 'direct path')} clearly matter. Cutting the largest, from "
+            f"{largest['sender']} to {largest['receiver']}, changes {self.settings['metric']} by "
+            f"{with_interval(largest, 'effect')}{control}."
+        ]
+
     def notes(self) -> list[str]:
         return [
             *sign_notes(self.settings),
@@ -80,7 +96,7 @@ class Circuit(PerPrompt):
 
     def draw(self, canvas: Canvas) -> None:
         frame = self.to_frame().sort_index()
-        help_given = frame["effect"].to_numpy() * (1 if self.settings["lower_is_better"] else -1)
+        help_given = frame["effect"].to_numpy() * -self._sign_of_better
         nodes = [(layer, head_name((layer, head))) for layer, head in self.heads]
         diagrams.circuit(
             canvas, nodes, self.edges, help_given, frame["significant"].to_numpy(), self.settings["metric"]

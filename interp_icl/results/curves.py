@@ -12,6 +12,7 @@ from interp_icl.results import arrays, combining
 from interp_icl.results.base import Result
 from interp_icl.results.columns import difference_note, estimate, evenly_spaced, interval_text
 from interp_icl.results.lines import Lines
+from interp_icl.results.sentences import against_base, counted, with_interval
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -49,6 +50,17 @@ class ErrorCurves(PerPrompt):
 
     def title(self) -> str:
         return f"Error against the number of examples: {self.condition}"
+
+    def findings(self) -> list[str]:
+        frame = self.to_frame()
+        at_most = frame[frame["shots"] == int(self.shots[-1])].set_index("learner")
+        rivals = [name for name in (self.best, "zero") if name in self.learners] or self.learners[1:]
+        rows = at_most.loc[list(dict.fromkeys([self.learners[0], *rivals]))]
+        rows = rows.rename({"zero": "predicting zero"})
+        subject = (
+            f"After {counted(int(self.shots[-1]), 'example')}, the {self.settings.get('measure', 'error')}"
+        )
+        return [against_base(subject, rows, self.learners[0], "error")]
 
     def notes(self) -> list[str]:
         squared = f"the squared distance from the noiseless target, over {self.settings['error_scale']:g}"
@@ -126,6 +138,9 @@ class RuleDistances(Lines):
         """The rule with the least ``late`` distance."""
         return self.lines[int(self.late.mean(1).argmin())]
 
+    def findings(self) -> list[str]:
+        return self.notes()[:1]
+
     def notes(self) -> list[str]:
         first, second, *_ = self.late.mean(1).argsort().tolist()
         distance, lead = (
@@ -159,6 +174,13 @@ class TrainingCurve(Result):
 
     def title(self) -> str:
         return "Training"
+
+    def findings(self) -> list[str]:
+        first, last = (row for _, row in self.to_frame().iloc[[0, -1]].iterrows())
+        return [
+            f"The validation error went from {with_interval(first, 'error')} at step {first['step']:,.0f} to "
+            f"{with_interval(last, 'error')} at step {last['step']:,.0f}."
+        ]
 
     def notes(self) -> list[str]:
         config = self.settings["model"]["training"]

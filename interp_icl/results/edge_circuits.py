@@ -1,6 +1,7 @@
 """A circuit of edges, with what it does at every size on prompts that its search never saw."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,9 +17,8 @@ from interp_icl.results.columns import Summary, frame_of
 from interp_icl.results.edges import PRINTED_EDGES, CircuitRuns
 from interp_icl.results.mib import MIB_SHARES, write_mib
 from interp_icl.views import figures
-from interp_icl.views.canvas import Canvas
-from interp_icl.views.pages import Section
-from interp_icl.views.tables import as_text
+from interp_icl.views.canvas import Canvas, drawn
+from interp_icl.views.pages import Visual
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -179,13 +179,11 @@ class EdgeCircuit(CircuitRuns):
             *self.caveats(),
         ]
 
-    def notes(self) -> list[str]:
-        return [*edge_findings.findings(self), *self._table_notes()]
+    def findings(self) -> list[str]:
+        return edge_findings.findings(self)
 
-    def __repr__(self) -> str:
-        rows = self.shown()
-        table = [as_text(rows)] if len(rows) else []
-        return "\n".join([self.title(), *edge_findings.findings(self), *table, *self._table_notes()])
+    def notes(self) -> list[str]:
+        return [*self.findings(), *self._table_notes()]
 
     def draw(self, canvas: Canvas) -> None:
         edge_pictures.draw(self, canvas, self.size)
@@ -194,19 +192,18 @@ class EdgeCircuit(CircuitRuns):
         """Draw the circuit, or the best ``size`` edges, on a new figure or ``ax``. Returns the one used."""
         if size is None:
             return super().plot(ax)
-        canvas = Canvas(ax)
-        edge_pictures.draw(self, canvas, whole_number("size", size, 1, len(self.estimates)))
-        return canvas.picture if ax is None else ax
+        size = whole_number("size", size, 1, len(self.estimates))
+        return drawn(partial(edge_pictures.draw, self, size=size), ax)
 
-    def section(self) -> Section:
-        visual = edge_pictures.view(self) if self.has_circuit and self.size else self.plot()
-        return Section(self.title(), self._table_notes(), visual, self.shown(), edge_findings.findings(self))
+    def _visual(self) -> Visual:
+        return edge_pictures.view(self) if self.has_circuit and self.size else self.plot()
 
     def plot_curve(self, ax: Any = None) -> Any:
         """Draw KL and faithfulness against size, on a new figure or on ``ax``. Returns the one used."""
-        canvas = Canvas(ax)
-        figures.size_curves(canvas, self.curve(), self.size, self.distance, float(self.empty_kl.mean()))
-        return canvas.picture if ax is None else ax
+        empty = float(self.empty_kl.mean())
+        return drawn(
+            lambda canvas: figures.size_curves(canvas, self.curve(), self.size, self.distance, empty), ax
+        )
 
     def to_mib(self, path: str | Path) -> None:
         """Write MIB's JSON. Scores count down the ranking to 1, and unranked edges get 0.

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from interp_icl.results.sentences import counted
+
 if TYPE_CHECKING:
     from interp_icl.results.edge_circuits import EdgeCircuit
 
@@ -22,16 +24,13 @@ def findings(circuit: EdgeCircuit) -> list[str]:
             "answer."
         ]
     curve = circuit.curve()
-    search, *controls = (row for _, row in curve[curve["size"] == circuit.size].iterrows())
+    search, estimated, random = (row for _, row in curve[curve["size"] == circuit.size].iterrows())
     without_circuit, without_random = (row for _, row in circuit.removal().iterrows())
     return [
-        f"On {len(circuit.intact)} held-out prompts, the circuit alone has {_performance(search, distance)}.",
+        f"On {len(circuit.intact)} held-out prompts, a circuit of {counted(circuit.size, 'edge')} alone has "
+        f"{_performance(search, distance)}. {_control(random, distance)}",
         _ends(circuit, has_faithfulness=not math.isnan(search["faithfulness"])),
-        *(
-            f"At the same size, {_control_name(row['ranking'])} have {_performance(row, distance)}: "
-            f"{_verdict(row, 'the circuit', distance)}."
-            for row in controls
-        ),
+        _control(estimated, distance),
         f"The model without the circuit has {_kl_and_faithfulness(without_circuit, distance)}.",
         f"Without as many random edges it has {_kl_and_faithfulness(without_random, distance)}: "
         f"{_verdict(without_random, 'without the circuit', distance)}.",
@@ -64,8 +63,11 @@ def with_interval(row: pd.Series, name: str, style: str) -> str:
     return f"{mean:z{style}}" if math.isnan(low) else f"{mean:z{style}} [{low:z{style}}, {high:z{style}}]"
 
 
-def _control_name(ranking: str) -> str:
-    return ranking if ranking.endswith("edges") else f"{ranking}'s edges"
+def _control(row: pd.Series, distance: str) -> str:
+    """Another ranking's row of the curve in words."""
+    edges = row["ranking"] if row["ranking"].endswith("edges") else f"{row['ranking']}'s edges"
+    verdict = _verdict(row, "the circuit", distance)
+    return f"At the same size, {edges} have {_performance(row, distance)}: {verdict}."
 
 
 def _verdict(row: pd.Series, base: str, distance: str) -> str:

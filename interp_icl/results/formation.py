@@ -9,6 +9,7 @@ import xarray as xr
 from interp_icl.results.columns import evenly_spaced
 from interp_icl.results.labels import distinct
 from interp_icl.results.lines import Lines
+from interp_icl.results.sentences import with_interval
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
 
@@ -36,11 +37,19 @@ class Formation(Lines):
         nearest = self.values[rules].mean(2).argmin(0).tolist() if rules else []
         return {step: self.lines[rules[rule]] for step, rule in zip(self.x.tolist(), nearest, strict=False)}
 
-    def notes(self) -> list[str]:
+    def findings(self) -> list[str]:
+        rows = self._table(self.lines[:1])
+        change = f"from {with_interval(rows.iloc[0])} to {with_interval(rows.iloc[-1])}"
+        loss = f"Between steps {self.x[0]} and {self.x[-1]}, the {self.quantities[0]} goes {change}."
+        return [" ".join([loss, *self._order_of_rules()])]
+
+    def _order_of_rules(self) -> list[str]:
         steps = pd.Series(self.nearest_rules)
         stages = [f"{rule!r} from step {step}" for step, rule in steps[steps != steps.shift()].items()]
-        order = [f"The nearest rule is {', then '.join(stages)}."] if stages else []
-        return [*order, self.explanation, *super(Lines, self).notes()]
+        return [f"The nearest rule is {', then '.join(stages)}."] if stages else []
+
+    def notes(self) -> list[str]:
+        return [*self._order_of_rules(), self.explanation, *super(Lines, self).notes()]
 
     def to_frame(self) -> pd.DataFrame:
         frame = super().to_frame()

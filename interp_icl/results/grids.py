@@ -15,9 +15,12 @@ from interp_icl.checks import one_of, whole_number
 from interp_icl.results import arrays
 from interp_icl.results.heads import most_harmful
 from interp_icl.results.labels import numbered
+from interp_icl.results.sentences import number, with_interval
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures, maps
 from interp_icl.views.canvas import Canvas
+
+_MOST_COLUMNS = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,6 +30,7 @@ class Grid(PerPrompt):
     Attributes:
         control: The same under the control, which ``control_name`` describes. None if there is no control.
         names: What the rows and the columns are.
+        helpful_sign: The sign of a cell whose part helps the model, or 0 if values are neither good nor bad.
     """
 
     axes: ClassVar = dict.fromkeys(("values", "control"), ("measure", "row", "column", "prompt"))
@@ -39,6 +43,7 @@ class Grid(PerPrompt):
     names: list[str]
     heading: str
     explanation: str
+    helpful_sign: int = 0
 
     @property
     def mean(self) -> Tensor:
@@ -92,6 +97,26 @@ class Grid(PerPrompt):
     def title(self) -> str:
         return self.heading
 
+    def findings(self) -> list[str]:
+        return [
+            self._finding(str(measure), rows) for measure, rows in self._frame.groupby("measure", sort=False)
+        ]
+
+    def _finding(self, measure: str, rows: pd.DataFrame) -> str:
+        cell = rows.loc[self._weights(rows).idxmax()]
+        where = ", ".join(f"{axis} {cell[axis]}" for axis in self.names)
+        largest = f"The {measure} stands out most at {where}, with {with_interval(cell)}"
+        if self.control is None or pd.isna(cell["control"]):
+            return (
+                f"{largest}, where the median of all {len(rows):,} cells is {number(rows['mean'].median())}."
+            )
+        excess = with_interval(cell, "excess")
+        return f"{largest} against {number(cell['control'])} under the control (excess {excess})."
+
+    def _weights(self, rows: pd.DataFrame) -> pd.Series:
+        """How much each cell stands out."""
+        return rows["mean"].abs()
+
     def notes(self) -> list[str]:
         return [self.explanation, f"{self._control_note()} {self._table_note()}", *super().notes()]
 
@@ -100,8 +125,18 @@ class Grid(PerPrompt):
             return "There is no control, so nothing here shows how much of this is specific to the task."
         return f"The control is {self.control_name}, and 'excess' is the mean minus the control."
 
+    @property
+    def _follows_layers(self) -> bool:
+        """Whether each column is one quantity, followed from layer to layer."""
+        return self.names[0] == "layer" and self.names[1] != "head"
+
     def _table_note(self) -> str:
-        return "The table lists the largest cells, and picking extremes overstates them."
+        cells = "the largest cells"
+        if self._follows_layers:
+            cells = "each column's peak, and the first and last layer with half as much"
+        elif self.names[0] == "head":
+            cells = "each head's largest cells"
+        return f"The table lists {cells}, and picking extremes overstates them."
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
@@ -117,16 +152,33 @@ class Grid(PerPrompt):
         return self._frame.copy()
 
     def shown(self) -> pd.DataFrame:
-        parts = [part for _, part in self._frame.groupby("measure", sort=False)]
-        count = max(5, 10 // len(parts))
-        return pd.concat([part.loc[part["mean"].abs().nlargest(count).index] for part in parts])
+        return pd.concat([self._telling(rows) for _, rows in self._frame.groupby("measure", sort=False)])
+
+    def _telling(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Some cells of one measure. A patch may restore everything in ten layers, which says one thing."""
+        largest_first = rows.loc[self._weights(rows).sort_values(ascending=False, kind="stable").index]
+        if self._follows_layers:
+            columns = [column for _, column in largest_first.groupby(self.names[1], sort=False)]
+            return pd.concat(map(_rise_peak_and_fall, columns[:_MOST_COLUMNS]))
+        if self.names[0] == "head":
+            return largest_first.groupby("head").head(2).head(2 * _MOST_COLUMNS).sort_index()
+        return largest_first.head(max(5, 10 // len(self.measures)))
 
     def draw(self, canvas: Canvas) -> None:
         panels = dict(zip(self.measures, self.mean, strict=True))
         if len(panels) == 1 and self.control is not None:
             panels["control"] = self.control[0].nanmean(-1)
         cells = torch.stack(list(panels.values())).numpy()
-        maps.heatmaps(canvas, cells, list(panels), self.rows, self.columns, self.names)
+        maps.heatmaps(
+            canvas, cells, list(panels), self.rows, self.columns, self.names, helpful_sign=self.helpful_sign
+        )
+
+
+def _rise_peak_and_fall(column: pd.DataFrame) -> pd.DataFrame:
+    """From a column's cells with the peak first."""
+    peak = column["mean"].iloc[0]
+    above_half = column.index[column["mean"] * peak >= peak**2 / 2]
+    return column.loc[sorted({above_half.min(), column.index[0], above_half.max()})]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -135,6 +187,15 @@ class LayerFits(Grid):
 
     axes: ClassVar = Grid.axes | {"best": ("row",)}
     best: Tensor
+
+    def findings(self) -> list[str]:
+        rows = self.shown()
+        nearest = ", ".join(map(repr, rows["algorithm"]))
+        last = rows.iloc[-1]
+        return [
+            f"From the first layer to the last, the nearest algorithm is {nearest}. At the last, the squared "
+            f"distance is {with_interval(last)}, against {number(last['control'])} for an untrained model."
+        ]
 
     def _table_note(self) -> str:
         return "The table has each layer's nearest algorithm."
@@ -191,5 +252,5 @@ class HeadScores(Grid):
     def _table_note(self) -> str:
         return "The table lists the heads that help most, and picking extremes overstates them."
 
-    def shown(self) -> pd.DataFrame:
-        return self._frame.loc[self._merit(self._frame["mean"]).nlargest(10).index]
+    def _weights(self, rows: pd.DataFrame) -> pd.Series:
+        return self._merit(rows["mean"])

@@ -42,6 +42,9 @@ class HeadKinds(Result):
     def title(self) -> str:
         return "Are induction heads and function-vector heads the same heads?"
 
+    def findings(self) -> list[str]:
+        return self.notes()[:1]
+
     def notes(self) -> list[str]:
         total = len(self.rankings[INDUCTION])
         chance = stats.hypergeom(total, self.count, self.count)
@@ -100,6 +103,10 @@ class KindEffects(GroupEffects):
         if not needed:
             return "No group clearly does more harm than as many random heads."
         return f"These groups clearly do more harm than as many random heads: {', '.join(needed)}."
+
+    def findings(self) -> list[str]:
+        verdict, gaps, *_ = self.notes()
+        return [f"{verdict} {gaps}", *super().findings()]
 
     def notes(self) -> list[str]:
         gaps = []

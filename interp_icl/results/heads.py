@@ -12,6 +12,7 @@ from torch import Tensor
 from interp_icl.checks import whole_number
 from interp_icl.results import significance
 from interp_icl.results.columns import frame_of
+from interp_icl.results.sentences import counted, number, with_interval
 from interp_icl.results.statistics import excess_bounds, one_draw_reach
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures, maps
@@ -90,6 +91,19 @@ class HeadEffects(PerPrompt):
         estimated = ["These are first-order estimates from gradients."] * self.estimate
         return [*estimated, *sign_notes(self.settings), *super()._remarks()]
 
+    def findings(self) -> list[str]:
+        frame = self._frame
+        metric = self.settings["metric"]
+        helpful = frame[frame["significant"] & (self._sign_of_better * frame["effect"] < 0)]
+        first = frame.iloc[0] if helpful.empty else helpful.iloc[0]
+        estimated = ", by estimates from gradients" * self.estimate
+        return [
+            f"For {len(helpful) or 'none'} of {counted(len(frame), 'head')}, ablating that head alone clearly "
+            f"worsens {metric} by more than {self.smallest_effect:.2g}{estimated}. Ablating "
+            f"{head_name((first['layer'], first['head']))} changes it by {with_interval(first, 'effect')}, "
+            f"against {number(frame['effect'].median())} for the median head. Picking the largest overstates it."
+        ]
+
     def notes(self) -> list[str]:
         estimated = "These are first-order estimates from gradients. Only the 'exact' column is measured."
         passed = self._frame["significant"]
@@ -130,7 +144,7 @@ class HeadEffects(PerPrompt):
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
         label = f"{'estimated ' * self.estimate}change in {self.settings['metric']}"
         legend = f"clearly larger in size than {self.smallest_effect:.2g}"
-        maps.head_map(canvas, self.mean.numpy(), marked, legend, label, self.settings["lower_is_better"])
+        maps.head_map(canvas, self.mean.numpy(), marked, legend, label, -self._sign_of_better)
 
 
 def head_labels(values: Tensor) -> dict[str, range]:
@@ -175,6 +189,20 @@ class GroupEffects(PerPrompt):
 
     def title(self) -> str:
         return f"Effect of groups of heads: {_ablation(self.settings)}"
+
+    def findings(self) -> list[str]:
+        rows = self.to_frame().iloc
+        return [self._finding(f"the group {name!r}", rows[place]) for place, name in enumerate(self.groups)]
+
+    def _finding(self, heads: str, row: pd.Series) -> str:
+        least_gain, most_gain = sorted(
+            self._sign_of_better * row[end] for end in ("excess_low", "excess_high")
+        )
+        harm = "clearly more" if most_gain < 0 else "clearly less" if least_gain > 0 else "not clearly more"
+        return (
+            f"Ablating {heads} changes {self.settings['metric']} by {with_interval(row, 'effect')}. That is "
+            f"{harm} harm than as many random heads do, which change it by {with_interval(row, 'random')}."
+        )
 
     def notes(self) -> list[str]:
         return [
@@ -236,6 +264,10 @@ class TopHeadsCurve(GroupEffects):
 
     def title(self) -> str:
         return f"The top heads together: {_ablation(self.settings)}"
+
+    def findings(self) -> list[str]:
+        heads = f"the top {counted(len(self.heads), 'head')} together, on queries that did not rank them,"
+        return [self._finding(heads, self.to_frame().iloc[-1])]
 
     def notes(self) -> list[str]:
         return [

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp_icl.checks import whole_number
 from interp_icl.results import arrays
+from interp_icl.results.sentences import direction, number, with_interval
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures, maps
 from interp_icl.views.canvas import Canvas
@@ -67,6 +68,19 @@ class LogitLens(PerPrompt):
             "Each state goes through the final norm and the unembedding. A layer may hold the answer in a "
             "form that those cannot read, so a poor score does not show that it is absent: a probe can tell.",
             *super()._remarks(),
+        ]
+
+    def findings(self) -> list[str]:
+        first, last = (row for _, row in self.to_frame().iloc[[0, -1]].iterrows())
+        rise = (
+            f"The {self.settings['metric']} goes from {with_interval(first)} at the embedding to "
+            f"{with_interval(last)} after the last layer."
+        )
+        if self.control is None:
+            return [rise]
+        return [
+            f"{rise} The control has {number(last['control'])} there, and the given prompts are "
+            f"{direction(last['excess_low'], last['excess_high'])}, by {with_interval(last, 'excess')}."
         ]
 
     def notes(self) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from interp_icl.results import arrays, combining
 from interp_icl.results.columns import difference_note
 from interp_icl.results.labels import distinct, place_of
+from interp_icl.results.sentences import against_base, number
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -28,6 +29,7 @@ class Lines(PerPrompt):
         log: Draw the values on a logarithmic axis.
         rates: The lines that are rates.
         base: The line that the others are compared with, if any.
+        verdict: What was found, where the paired differences at the last point do not say it.
     """
 
     axes: ClassVar = {"values": ("line", "x", "prompt"), "x": ("x",)}
@@ -40,6 +42,7 @@ class Lines(PerPrompt):
     log: bool = False
     rates: list[str] = field(default_factory=list)
     base: str | None = None
+    verdict: str | None = None
 
     @classmethod
     def of(cls, lines: dict[str, Tensor], x: Sequence[float], **fields: Any) -> Self:
@@ -66,6 +69,15 @@ class Lines(PerPrompt):
 
     def title(self) -> str:
         return self.heading
+
+    def findings(self) -> list[str]:
+        if self.verdict:
+            return [self.verdict]
+        xlabel, ylabel = self.labels
+        rows = self._table(self._drawn()).groupby("line", sort=False).tail(1).set_index("line")
+        return [
+            against_base(f"At the end ({xlabel}: {number(float(self.x[-1]))}), {ylabel}", rows, self.base)
+        ]
 
     def notes(self) -> list[str]:
         some = [f"The {_DRAWN} lines that end largest are shown."] if len(self.lines) > _DRAWN else []

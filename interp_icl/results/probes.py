@@ -14,6 +14,7 @@ from interp_icl.results import arrays, combining, given
 from interp_icl.results.base import Result
 from interp_icl.results.columns import Summary, frame_of
 from interp_icl.results.labels import numbered
+from interp_icl.results.sentences import against_base, levels, ranged, with_interval
 from interp_icl.results.statistics import CONFIDENCE, ratio_terms
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures, maps
@@ -160,6 +161,21 @@ class LayerProbes(PerPrompt):
         control = f" ({name})" if (name := self.settings["prompts"].get("control")) else ""
         return f"Probes for {self.settings['target']}, at {self.settings['token']}{control}"
 
+    def findings(self) -> list[str]:
+        """The verdicts are about the last state, since the best is picked on the prompts that score it."""
+        frame = self.to_frame()
+        score = f"held-out {self.settings['score']}"
+        embedding, last = self.rows[0], self.rows[-1]
+        conditions = frame[frame["state"] == last].set_index("condition")
+        beside_controls = against_base(f"At {last}, the {score}", conditions, PROBE, "score")
+        lead = f"The probe's lead over the {embedding} is {ranged(*self.difference(last, embedding))}."
+        best = frame.iloc[int(self.scores.nan_to_num(-torch.inf).argmax())]
+        return [
+            f"{beside_controls} {lead}",
+            f"The {score} is highest at {best['state']}, with {with_interval(best, 'score')}. Picking the "
+            "highest overstates it.",
+        ]
+
     def notes(self) -> list[str]:
         return [*_notes(self.settings), *self.optimizer_notes()]
 
@@ -245,6 +261,14 @@ class ProbeMap(PerPrompt):
 
     def title(self) -> str:
         return f"Probes for {self.settings['target']}, at {self.settings['token']}, by {self.across}"
+
+    def findings(self) -> list[str]:
+        rows = self.shown()
+        names = rows[self.across] if self.across == "model" else rows[self.across] + f" {self.across}"
+        scores = levels(
+            f"At {self.rows[-1]}, the held-out {self.settings['score']}", rows.set_index(names), "score"
+        )
+        return [f"{scores} With shuffled targets it is at most {rows[SHUFFLED].max():.2f}."]
 
     def notes(self) -> list[str]:
         return [*_notes(self.settings), *self.optimizer_notes()]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp_icl.results.columns import Summary, difference_note, frame_of
 from interp_icl.results.heads import Head, head_labels, head_name
+from interp_icl.results.sentences import against_base
 from interp_icl.results.statistics import clear_ratio
 from interp_icl.results.values import PerPrompt, Values
 from interp_icl.views import figures, maps
@@ -112,6 +113,11 @@ class Pruning(PerPrompt):
 
     def title(self) -> str:
         return f"Keeping {len(self.kept)} of {len(self.kept) + len(self.removed)} heads"
+
+    def findings(self) -> list[str]:
+        metric = self.settings["metric"]
+        rows = self.to_frame().set_index("condition")
+        return [against_base(f"{self.title()}, the {metric}", rows, self.conditions[_KEPT], metric)]
 
     def notes(self) -> list[str]:
         return [

@@ -1,43 +1,96 @@
 """Several results that answer one question, and the folder that holds them."""
 
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from interp_icl.checks import one_of
 from interp_icl.results import folders
 from interp_icl.results.base import Result
-from interp_icl.views.pages import fragment, page
-from interp_icl.views.tables import as_records, write_csv
+from interp_icl.views.pages import Opening, Section, fragment, page
+from interp_icl.views.tables import as_records, as_text, visible, write_csv
+
+_MOST_FINDINGS = 6
+_FEW_FINDINGS = 3
+_WIDTH = 100
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Named results in reading order. ``main`` names the one that ``load_result`` finds in the folder."""
+    """Named results in reading order. ``main`` names the one that ``load_result`` finds in the folder.
+
+    Attributes:
+        leading: The parts whose findings open the report; by default all. Absent ones are passed over.
+        pictured: The part whose picture follows those findings; by default the main one.
+    """
 
     title: str
     results: dict[str, Result]
     main: str
+    leading: Sequence[str] | None = None
+    pictured: str | None = None
 
     def __post_init__(self) -> None:
         one_of("main part", self.main, self.results)
+        one_of("pictured part", self.pictured or self.main, self.results)
 
     def __getitem__(self, name: str) -> Result:
         return self.results[name]
 
+    @cached_property
+    def _findings(self) -> list[tuple[str, str]]:
+        """Each leading part's name and first finding. If those are few, the main part says more."""
+        found = {name: self[name].findings() for name in self.leading or self.results if name in self.results}
+        names = [name for name in found if found[name]][:_MOST_FINDINGS]
+        kinds = Counter(type(self[name]) for name in names)
+        room = _MOST_FINDINGS - len(names) if len(names) < _FEW_FINDINGS else 0
+        chosen = []
+        for name in names:
+            title = self[name].title()
+            which = f"{title.removesuffix('.')}{'.' * (title[-1:] != '?')} " * (kinds[type(self[name])] > 1)
+            count = 1 + room * (name == self.main)
+            chosen += [(name, which + finding) for finding in found[name][:count]]
+        return chosen
+
+    def findings(self) -> list[str]:
+        """What was found, in a few plain sentences with their intervals and controls."""
+        return [finding for _, finding in self._findings]
+
+    def summary(self, lines: int = 30) -> str:
+        """The title and the findings in at most that many lines, and the pictured part's table if it fits."""
+        text = textwrap.wrap(visible(self.title), _WIDTH, max_lines=2)
+        for finding in self.findings():
+            wrapped = textwrap.wrap(visible(finding), _WIDTH, initial_indent="- ", subsequent_indent="  ")
+            if len(text) + len(wrapped) < lines:
+                text += ["", *wrapped]
+        pictured = self[self.pictured or self.main]
+        rows = pictured.shown()
+        if 0 < len(rows) <= lines - len(text) - 3:
+            text += ["", visible(pictured.title()), as_text(rows)]
+        return "\n".join(text)
+
+    def _opened_sections(self) -> tuple[list[Section], Opening]:
+        place = list(self.results).index
+        findings = [(place(name), finding) for name, finding in self._findings]
+        sections = [result.section() for result in self.results.values()]
+        return sections, Opening(findings, place(self.pictured or self.main))
+
     def to_html(self) -> str:
         """A page that needs no network."""
-        return page(
-            self.title, [result.section() for result in self.results.values()], self[self.main].settings
-        )
+        return page(self.title, *self._opened_sections(), self[self.main].settings)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings, tables and notes, as plain JSON data."""
+        """The findings, settings, tables and notes, as plain JSON data."""
         parts = {
-            name: {"table": as_records(result.to_frame()), "notes": result.notes()}
-            for name, result in self.results.items()
+            name: {"findings": part.findings(), "table": as_records(part.to_frame()), "notes": part.notes()}
+            for name, part in self.results.items()
         }
-        return {"title": self.title, "settings": self[self.main].settings, "results": parts}
+        settings = self[self.main].settings
+        return {"title": self.title, "findings": self.findings(), "settings": settings, "results": parts}
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write report.html, a table for each result, and the results: the main one at the top."""
@@ -51,7 +104,9 @@ class Report:
             (folder / folders.PAGE).write_text(self.to_html(), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.title, *map(repr, self.results.values())])
+        findings = self.findings() if len(self.results) > 1 else []
+        opening = "\n".join([self.title, *(f"- {finding}" for finding in findings)])
+        return "\n\n".join([opening, *map(repr, self.results.values())])
 
     def _repr_html_(self) -> str:
-        return fragment([result.section() for result in self.results.values()])
+        return fragment(*self._opened_sections())

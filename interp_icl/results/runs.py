@@ -11,6 +11,7 @@ from torch import Tensor
 
 from interp_icl.results.base import Result
 from interp_icl.results.labels import place_of
+from interp_icl.results.sentences import against_base
 from interp_icl.results.statistics import CONFIDENCE, student_bounds
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -59,14 +60,23 @@ class RunGrid(Result):
     def title(self) -> str:
         return f"{len(self.names)} settings, {len(self.seeds)} seeds each"
 
-    def notes(self) -> list[str]:
+    def findings(self) -> list[str]:
+        first, *others = (
+            against_base(f"Over seeds, the {measure}", rows.set_index("setting"), self.names[0])
+            for measure, rows in self.to_frame().groupby("measure", sort=False)
+        )
+        return [" ".join([first, *self._divergences()]), *others]
+
+    def _divergences(self) -> list[str]:
         diverged = [
             f"{self.names[setting]!r} with seed {self.seeds[seed]}"
             for setting, seed in self.values[0].isnan().nonzero().tolist()
         ]
-        notes = [f"These runs diverged, so their settings have no mean: {', '.join(diverged)}."] * bool(
-            diverged
-        )
+        note = f"These runs diverged, so their settings have no mean: {', '.join(diverged)}."
+        return [note] if diverged else []
+
+    def notes(self) -> list[str]:
+        notes = self._divergences()
         if len(self.names) > 1:
             notes.append(
                 f"'difference' is each setting minus {self.names[0]!r}, seed by seed. A seed decides the "

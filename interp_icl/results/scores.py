@@ -12,6 +12,7 @@ from torch import Tensor
 from interp_icl.results import arrays, combining
 from interp_icl.results.columns import difference_note
 from interp_icl.results.labels import distinct
+from interp_icl.results.sentences import against_base
 from interp_icl.results.values import PerPrompt, Values
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -111,6 +112,7 @@ class Comparison(PerPrompt):
         values: NaN where a measure has no meaning for a prompt.
         rates: The measures that are rates.
         base: The condition that the others are compared with, if any.
+        verdict: What was found, where the first measure's paired differences do not say it.
     """
 
     axes: ClassVar = {"values": ("measure", "condition", "prompt")}
@@ -121,6 +123,7 @@ class Comparison(PerPrompt):
     explanation: str
     rates: list[str] = field(default_factory=list)
     base: str | None = None
+    verdict: str | None = None
 
     @property
     def _compares(self) -> bool:
@@ -146,9 +149,20 @@ class Comparison(PerPrompt):
     def title(self) -> str:
         return self.heading
 
+    def findings(self) -> list[str]:
+        if self.verdict:
+            return [self.verdict]
+        return [self._finding(self.measures[0])] if self.base else []
+
+    def _finding(self, measure: str) -> str:
+        frame = self.to_frame()
+        rows = frame[frame["measure"] == measure].set_index("condition")
+        return against_base(f"The {measure}", rows, self.base)
+
     def notes(self) -> list[str]:
+        verdict = [self.verdict] if self.verdict else []
         paired = [difference_note(str(self.base))] if self._compares else []
-        return [self.explanation, *paired, *super().notes()]
+        return [*verdict, self.explanation, *paired, *super().notes()]
 
     def to_frame(self) -> pd.DataFrame:
         values = self.to_xarray()
@@ -213,6 +227,9 @@ class Controls(Comparison):
     def learns(self) -> bool:
         """Whether the demonstrations clearly beat every control."""
         return self._doubt() is None
+
+    def findings(self) -> list[str]:
+        return [f"{self.notes()[0]} {self._finding(self.measures[0])}"]
 
     def notes(self) -> list[str]:
         learns = "The model learns from the demonstrations: they clearly beat every control."

@@ -65,9 +65,15 @@ class ShotCurves(Lines):
         ]
         return f"{verdict}. At {int(self.x[-1])} shots, {', and '.join(gaps)}."
 
-    def notes(self) -> list[str]:
+    def _verdicts(self) -> list[str]:
         recognition = [self._recognition()] if COMMONEST in self.lines else []
-        return [*recognition, self._learning(), *super().notes()]
+        return [*recognition, self._learning()]
+
+    def findings(self) -> list[str]:
+        return [" ".join(self._verdicts()), *super().findings()]
+
+    def notes(self) -> list[str]:
+        return [*self._verdicts(), *super().notes()]
 
     def shown(self) -> pd.DataFrame:
         frame = super().shown()

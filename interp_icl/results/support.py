@@ -44,6 +44,10 @@ class Support(Result):
             f"{self.settings['model']['name'] or 'The model'} is {'usable' if self.usable else 'not usable'}"
         )
 
+    def findings(self) -> list[str]:
+        passed = sum(why is None for why in self.problems.values())
+        return [f"{self.title()}: {passed} of {len(self.problems)} checks passed.", *self.notes()]
+
     def notes(self) -> list[str]:
         fast = "fast" in self.settings["path"].split("; ")
         slow = [] if fast else ["Sweeps take one pass for each head: they are exact, but slow."]

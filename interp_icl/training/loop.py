@@ -33,6 +33,7 @@ from interp_icl.training.run import LOG, Run, claimed, read_config, require_same
 
 _SAVE_SECONDS = 30
 _BLOW_UP = 1000  # a run has diverged when its typical loss is this many times the untrained model's error
+_MOST_SKIPPED = 10  # in a row. With no norm, a rare prompt overflows in a model that is otherwise healthy.
 
 
 class DivergenceError(ValueError):
@@ -116,8 +117,8 @@ class _Trainer:
         self.parent: str | None = None
         self.processes = cluster.size()
         self.writes = cluster.rank() == 0
-        self.first_error = self._error()
-        self.ceiling = _BLOW_UP * max(1.0, self.first_error[0])
+        self.first_losses = self._validation_losses()
+        self.ceiling = _BLOW_UP * max(1.0, float(self.first_losses.mean()))
 
     def inherit(self, parent: Run) -> None:
         """Take over another run's state."""
@@ -191,7 +192,7 @@ class _Trainer:
     def _update(self, loss_of: torch.nn.Module, stop: threading.Event) -> tuple[float, bool]:
         """One step. Returns the loss, and whether any process was asked to stop.
 
-        If the gradient is not finite, the loss is NaN and nothing is changed.
+        If the gradient is not finite, the batch is skipped and its loss is infinite.
         """
         start = time.perf_counter()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), replaced(self.forwards):
@@ -201,7 +202,7 @@ class _Trainer:
         loss, stops = cluster.total([local_loss.item() / self.processes, stop.is_set()])
         self.objective.constrain()  # the gradients, which would count in clipping and in Muon
         if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
-            return float("nan"), bool(stops)
+            loss = math.inf
         self.objective.constrain()
         self.step += 1
         self.seconds += time.perf_counter() - start
@@ -234,7 +235,7 @@ class _Trainer:
             loss, stopping = self._update(loss_of, stop)
             losses.append(loss)
             bar.update()
-            broken = math.isnan(loss)
+            broken = losses[-_MOST_SKIPPED:] == [math.inf] * _MOST_SKIPPED
             urgent = stopping or config.keeps(self.step) or self.step == config.steps
             if not (urgent or broken or self.step % config.log_every == 0):
                 continue
@@ -255,20 +256,18 @@ class _Trainer:
                 raise KeyboardInterrupt(f"Saved {self.run.path} at step {self.step}. Go on with --resume.")
 
     @torch.no_grad()
-    def _error(self) -> tuple[float, float, float]:
-        """The loss on the validation prompts, and its interval."""
+    def _validation_losses(self) -> Tensor:
         found = cluster.spread(self.objective.validation, lambda batch: self.objective.losses(batch).cpu())
         with replaced(self.forwards):
-            losses = torch.cat([batch_losses for _, batch_losses in found])
-        low, high = interval(losses)
-        return float(losses.mean()), float(low), float(high)
+            return torch.cat([batch_losses for _, batch_losses in found])
 
     def _record(self, loss: float | None) -> float | None:
         """Log this step and keep its weights if due. Returns the error, or None if the model is broken."""
         if not all(weight.isfinite().all() for weight in self.network.parameters()):
             return None
-        error, low, high = self._error() if self.step else self.first_error
-        if not error < self.ceiling:
+        losses = self._validation_losses() if self.step else self.first_losses
+        error = float(losses.mean())
+        if not (math.isfinite(error) and losses.median() < self.ceiling):
             return None
         if not self.writes:
             return error
@@ -277,6 +276,7 @@ class _Trainer:
                 checkpoints.kept_path(self.run.path, self.step), self._snapshot(whole=False)
             )
         rate = self.config.rate(self.step, self.first_step)
+        low, high = map(float, interval(losses))
         row = {
             "step": self.step,
             "seconds": self.seconds,

@@ -67,6 +67,7 @@ class Objective(ABC):
                 (first.real if first.is_causal else first.visible()[:, None]).to(weight.device),
                 first.positions.to(weight.device),
                 logits_to_keep=columns.to(weight.device),
+                lean=True,
             )
         return outputs.float(), targets
 

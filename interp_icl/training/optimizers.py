@@ -1,5 +1,6 @@
 """Plain SGD, AdamW, or Muon for the blocks' matrices with AdamW for the rest."""
 
+import math
 import re
 from collections import defaultdict
 from typing import Any
@@ -86,20 +87,19 @@ class Optimizers:
             self.parts.append(torch.optim.AdamW(groups, config.lr, betas=(0.9, config.beta2), fused=True))
 
     def step(self, lr: float) -> bool:
-        """Update and clear the gradients. If they are not finite, change nothing and return False."""
+        """Update and clear the gradients. If they are not finite, only clear them and return False."""
         grads = [weight.grad for weight in self.weights if weight.grad is not None]
         norm = float(torch.stack(torch._foreach_norm(grads)).norm())
-        if not norm < float("inf"):
-            return False
+        is_finite = math.isfinite(norm)
         if self.clip and norm > self.clip:
             torch._foreach_mul_(grads, self.clip / norm)
-        for part in self.parts:
+        for part in self.parts if is_finite else ():
             for group in part.param_groups:
                 group["lr"] = lr
             part.step()
         for weight in self.weights:
             weight.grad = None
-        return True
+        return is_finite
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
+
+from interp_icl.views.glyphs import add_fonts, drawable
 
 Size = tuple[float, float]
 """Width and height, in inches."""
@@ -33,8 +35,16 @@ class Picture(Figure):
 
 
 def literal(text: str) -> str:
-    """Keep matplotlib from reading text between dollar signs as mathematics."""
-    return text.replace("$", r"\$")
+    """Text as matplotlib must get it: with no missing glyph, and no mathematics between dollar signs."""
+    return drawable(text).replace("$", r"\$")
+
+
+def drawn(draw: Callable[["Canvas"], None], ax: Any = None) -> Any:
+    """Draw on a new figure, or on ``ax``. Returns the one used."""
+    canvas = Canvas(ax)
+    draw(canvas)
+    add_fonts(canvas.artists)
+    return canvas.picture if ax is None else ax
 
 
 class Canvas:
@@ -51,6 +61,11 @@ class Canvas:
         if self._picture is None:
             self._picture = Picture(layout="constrained")
         return self._picture
+
+    @property
+    def artists(self) -> list[Artist]:
+        """All that is drawn on."""
+        return [*self._given] or [self.picture]
 
     def axes(self, size: Size = (6, 3.8)) -> Axes:
         """The axes of a picture with one panel. ``size`` is for a new figure."""

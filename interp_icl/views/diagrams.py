@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 from interp_icl.views.canvas import Canvas
-from interp_icl.views.style import BLUE, RED
+from interp_icl.views.style import BLUE, ORANGE
 
 _BOX = 0.45, 0.26  # half of a head's box with a margin, in inches
 _FAINTEST = 0.02  # of the largest effect
@@ -51,7 +51,7 @@ def circuit(
             connectionstyle=f"arc3,rad={bend}",
             linewidth=0.5 + 5 * size,
             linestyle="-" if passes else ":",
-            color=BLUE if effect > 0 else RED,
+            color=BLUE if effect > 0 else ORANGE,
             alpha=0.85 if passes else 0.5,
         )
         axes.add_patch(arrow)
@@ -60,7 +60,7 @@ def circuit(
     axes.grid(False)
     keys = {
         "the path helps": Line2D([], [], color=BLUE, linewidth=2),
-        "it hurts": Line2D([], [], color=RED, linewidth=2),
+        "it hurts": Line2D([], [], color=ORANGE, linewidth=2),
         "not significant": Line2D([], [], color="grey", linestyle=":", linewidth=2),
     }
     canvas.legend(keys, above=True)

@@ -11,13 +11,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from interp_icl.views.canvas import Canvas, literal, panels_across
-from interp_icl.views.style import ABSENT, BLUE, COLOURS, RED, name_ticks, short, tidy
+from interp_icl.views.style import ABSENT, BLUE, COLOURS, ORANGE, name_ticks, short, tidy
 from interp_icl.views.tables import cell_name
 
 MOST_DOTS = 100
 _MOST_TABLE_ROWS = 30
 _MOST_NAMED = 4
-_PART_COLOURS = [colour for colour in COLOURS[::-1] if colour != "#000000"]  # black is for their total
+_PART_COLOURS = [colour for colour in COLOURS[::-1] if colour not in ("#000000", BLUE, ORANGE)]
+"""Black is for the parts' total, and the other two would be read as helping and hurting."""
 
 
 def whiskers(
@@ -43,7 +44,7 @@ def whiskers(
             is_alike = ((part["difference_low"] <= 0) & (part["difference_high"] >= 0)).to_numpy()
             is_base = (part["condition"] == base).to_numpy()
             axes.plot(means[is_alike], rows[is_alike], "o", color=BLUE, markerfacecolor="white")
-            axes.plot(means[is_base], rows[is_base], "D", color=RED)
+            axes.plot(means[is_base], rows[is_base], "D", color="black")
         if zero:
             axes.axvline(0, color="grey", linewidth=0.8)
         axes.set_yticks(rows, [literal(name) for name in names])
@@ -77,7 +78,7 @@ def curves(
     keys = draw_curves(axes, x, lines, xlabel, ylabel)
     next(iter(keys.values())).set(linewidth=2.5, zorder=3)
     if faint is not None:
-        keys["single random sets"] = axes.plot(x, faint.T, color=BLUE, alpha=0.3, linewidth=0.7)[0]
+        keys["single random sets"] = axes.plot(x, faint.T, color=ORANGE, alpha=0.3, linewidth=0.7)[0]
     if log_range is not None:
         axes.set(yscale="log", ylim=log_range)
     if mark is not None:
@@ -225,8 +226,8 @@ def histogram(
     axes.set(xlabel=literal(label), ylabel="count")
     if summary is not None:
         mean, low, high = summary
-        axes.axvspan(low, high, color=RED, alpha=0.25, linewidth=0)
-        axes.axvline(mean, color=RED, label="mean and interval")
+        axes.axvspan(low, high, color="black", alpha=0.15, linewidth=0)
+        axes.axvline(mean, color="black", label="mean and interval")
         axes.legend(frameon=False)
     tidy(axes)
 

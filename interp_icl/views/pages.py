@@ -15,9 +15,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from interp_icl.views.canvas import Picture
 from interp_icl.views.circuit_view import CircuitView
+from interp_icl.views.style import NEGATIVE, POSITIVE
 from interp_icl.views.tables import cell_text, visible
 
 _MAX_WEIGHTS = 400_000  # beyond this, circuitsvis makes a browser hang
+_MOST_UNFOLDED = 6  # rows of a table, in a report of several results
+_MOST_UNFOLDED_ALONE = 12
 _TEMPLATES = Environment(loader=PackageLoader("interp_icl.views"), autoescape=True, undefined=StrictUndefined)
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
@@ -53,35 +56,58 @@ class AttentionView:
         }
 
 
+Visual = Picture | AttentionView | CircuitView
+
+
 @dataclass(frozen=True)
 class Section:
-    """One result on a page.
-
-    If it has ``findings``, the first one leads, the others follow the picture, and the notes come last.
-    """
+    """One result on a page. Its first finding leads, the others follow the picture, and notes come last."""
 
     title: str
     notes: Sequence[str]
-    visual: Picture | AttentionView | CircuitView
+    visual: Visual
     table: pd.DataFrame
     findings: Sequence[str] = ()
 
 
-def _context(sections: Sequence[Section]) -> dict[str, Any]:
-    parts: list[dict[str, Any]] = []
-    for section in sections:
-        visual = section.visual
-        part: dict[str, Any] = vars(section) | dict.fromkeys(("image", "view", "circuit"))
-        if isinstance(visual, Picture):
-            part["image"] = _encoded(visual)
-        elif isinstance(visual, CircuitView):
-            part |= {"circuit": visual, "image": _encoded(visual.still), "id": f"circuit-{uuid.uuid4().hex}"}
-        else:
-            part |= {"view": visual, "id": f"attention-{uuid.uuid4().hex}"}
-        rows = [[cell_text(cell) for cell in row] for row in section.table.astype(object).to_numpy()]
-        parts.append(part | {"columns": list(section.table.columns), "rows": rows})
+@dataclass(frozen=True)
+class Opening:
+    """What a report starts with: findings, each with its section's number, and one section's picture."""
+
+    findings: Sequence[tuple[int, str]]
+    pictured: int
+
+
+def _context(sections: Sequence[Section], opening: Opening | None) -> dict[str, Any]:
+    if len(sections) == 1:  # that section opens with its findings and its picture anyway
+        opening = None
+    parts = [_part(section, _MOST_UNFOLDED if opening else _MOST_UNFOLDED_ALONE) for section in sections]
     has_attention = any(part["view"] or (part["circuit"] and part["circuit"].patterns) for part in parts)
-    return {"sections": parts, "circuitsvis": _circuitsvis() if has_attention else ""}
+    return {
+        "sections": parts,
+        "opening": opening,
+        "circuitsvis": _circuitsvis() if has_attention else "",
+        "attention_colours": {"positiveColor": POSITIVE, "negativeColor": NEGATIVE},
+    }
+
+
+def _part(section: Section, most_unfolded: int) -> dict[str, Any]:
+    visual = section.visual
+    key = uuid.uuid4().hex  # a notebook may show a result twice
+    part: dict[str, Any] = vars(section) | dict.fromkeys(("image", "view", "circuit"))
+    if isinstance(visual, Picture):
+        part["image"] = _encoded(visual)
+    elif isinstance(visual, CircuitView):
+        part |= {"circuit": visual, "image": _encoded(visual.still), "id": f"circuit-{key}"}
+    else:
+        part |= {"view": visual, "id": f"attention-{key}"}
+    rows = [[cell_text(cell) for cell in row] for row in section.table.astype(object).to_numpy()]
+    return part | {
+        "anchor": f"section-{key}",
+        "columns": list(section.table.columns),
+        "rows": rows,
+        "is_folded": len(rows) > most_unfolded,
+    }
 
 
 def _encoded(picture: Picture) -> str:
@@ -94,12 +120,13 @@ def _circuitsvis() -> str:
     return path.read_text(encoding="utf-8").replace("</script", r"<\/script")
 
 
-def fragment(sections: Sequence[Section]) -> str:
+def fragment(sections: Sequence[Section], opening: Opening | None = None) -> str:
     """HTML for a notebook cell."""
-    return _TEMPLATES.get_template("sections.html").render(_context(sections))
+    return _TEMPLATES.get_template("sections.html").render(_context(sections, opening))
 
 
-def page(title: str, sections: Sequence[Section], settings: dict[str, Any]) -> str:
+def page(title: str, sections: Sequence[Section], opening: Opening, settings: dict[str, Any]) -> str:
     """A whole page."""
     listing = json.dumps(settings, indent=2, ensure_ascii=False, default=str)
-    return _TEMPLATES.get_template("page.html").render(_context(sections), title=title, settings=listing)
+    context = _context(sections, opening)
+    return _TEMPLATES.get_template("page.html").render(context, title=title, settings=listing)

@@ -8,12 +8,12 @@ from scipy.stats import rankdata
 
 from interp_icl.views.placing import Box, place
 from interp_icl.views.routing import port_centre, route
-from interp_icl.views.style import BLUE, RED, short
+from interp_icl.views.style import BLUE, ORANGE, short
 from interp_icl.views.wiring import PORTS, Station, Wire, Wiring, ends_of
 
 _KIND_FILLS = {"previous token": "#F7E98E", "induction": "#A6E0C4", "label reader": "#EBC3DD"}
 _HEAD_FILL, _OTHER_FILL = "#FFFFFF", "#E4E4E4"
-_PALE_BLUE, _PALE_RED = "#7FB2D3", "#EBA878"
+_PALE_BLUE, _PALE_ORANGE = "#7FB2D3", "#EBA878"
 _LETTER_WIDTH = 7
 _BOLD_WIRES = 12
 
@@ -84,7 +84,7 @@ def scene_of(wiring: Wiring, size: int) -> Scene:
         layers=sorted(places.layers.items()),
         nodes=nodes,
         lines=lines,
-        line_keys=[("helps", BLUE), ("hurts", RED), ("pale: sign unclear, or only estimated", _PALE_BLUE)],
+        line_keys=[("helps", BLUE), ("hurts", ORANGE), ("pale: sign unclear, or only estimated", _PALE_BLUE)],
         fill_keys=[(kind, fill) for kind, fill in _KIND_FILLS.items() if fill in fills],
         caption=(
             f"Edges run upwards. Wider ones have larger effects, up to {effects.max():.2g} in "
@@ -115,7 +115,7 @@ def _fill(wiring: Wiring, station: Station) -> str:
 
 
 def _line(rank: int, wire: Wire, curve: np.ndarray, strength: float) -> Line:
-    helps, hurts = (BLUE, RED) if wire.is_clear else (_PALE_BLUE, _PALE_RED)
+    helps, hurts = (BLUE, ORANGE) if wire.is_clear else (_PALE_BLUE, _PALE_ORANGE)
     colour = helps if wire.help > 0 else hurts if wire.help < 0 else "#BBBBBB"
     opacity = min(0.9, 0.35 + 1.1 * strength)
     return Line(rank, curve.tolist(), round(0.5 + 5.5 * strength, 1), colour, round(opacity, 2))

@@ -4,15 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import LinearSegmentedColormap
 
 from interp_icl.views.canvas import literal
 from interp_icl.views.tables import visible
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-RED, BLUE = COLOURS[:2]
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+BLUE, ORANGE = COLOURS[:2]
+"""Wherever colour shows a part's effect, blue means that the part helps, and orange that it hurts."""
+HELP_MAP = LinearSegmentedColormap.from_list("helps", ["#7A3300", ORANGE, "white", BLUE, "#003B5E"], 257)
+SIGNED_MAP, SIZE_MAP = colormaps["PRGn"], colormaps["Greens"]
+"""For values that are neither good nor bad: green is positive, and purple negative."""
+POSITIVE, NEGATIVE = "#1b7837", "#762a83"
 ABSENT = "#bbbbbb"
 _LONGEST_NAME = 60
 

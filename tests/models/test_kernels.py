@@ -7,7 +7,8 @@ from interp_icl.models.kernels import linear
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("trained", [(0, 1, 2), (0,), (1,)])
-def test_products_and_gradients_equal_torchs_own(transposed, trained):
+def test_products_and_gradients_equal_torchs_own(transposed, trained, monkeypatch):
+    monkeypatch.setattr("interp_icl.models.kernels._USES_ONEDNN", torch.backends.mkldnn.is_available())
     generator = torch.Generator().manual_seed(0)
     x, weight, bias, slope = (
         torch.randn(shape, generator=generator)

@@ -64,6 +64,7 @@ def attribute_logits(
         control=None if control is None else contributions(control),
         control_name=None if control is None else f"the same on {compared}",
         measures=["direct contribution"],
+        helpful_sign=1,
         rows=[str(layer) for layer in range(len(model.blocks))],
         columns=[*map(str, range(max(head_counts(model)))), "MLP"][: values.shape[2]],
         names=["layer", "head"],

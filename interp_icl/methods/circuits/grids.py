@@ -22,9 +22,19 @@ def named_selections(positions: Positions | Sequence[Positions]) -> dict[str, Po
 
 
 def layer_grid(
-    rows: Sequence[object], effects: Sweep, control: Sweep | None, about: dict[str, Any], **fields: Any
+    rows: Sequence[object],
+    effects: Sweep,
+    control: Sweep | None,
+    about: dict[str, Any],
+    *,
+    restores: bool = False,
+    **fields: Any,
 ) -> Grid:
-    """From sweeps whose variants are named ``(row number, column)``. Cells without a variant are NaN."""
+    """From sweeps whose variants are named ``(row number, column)``. Cells without a variant are NaN.
+
+    Args:
+        restores: Whether the variants put a part back, where others take one away.
+    """
     names: Any = effects.variants
     columns = list(dict.fromkeys(column for _, column in names))
 
@@ -39,6 +49,7 @@ def layer_grid(
         values=laid_out(effects),
         control=None if control is None else laid_out(control),
         measures=[f"change in {effects.settings['metric']}"],
+        helpful_sign=-1 if restores == effects.settings["lower_is_better"] else 1,
         rows=list(map(str, rows)),
         columns=list(map(str, columns)),
         queries=effects.queries,

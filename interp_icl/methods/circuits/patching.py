@@ -121,6 +121,7 @@ def _patched(
         replace(effects, settings=effects.settings | {"prompts": prompts.describe()}),
         None if unmapped is None else patched_from(unmapped),
         about,
+        restores=True,
         control_name=unmapped
         and "patching from other labels that carry no mapping "
         f"({unmapped.settings['labels_right']:.0%} of them are right by chance)",

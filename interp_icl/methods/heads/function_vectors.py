@@ -66,6 +66,7 @@ def function_vector_scores(
         control=control,
         control_name=f"the same with the head's mean over {corruption}",
         measures=[f"change in {record.name}"],
+        helpful_sign=-1 if record.lower_is_better else 1,
         rows=list(map(str, range(values.shape[1]))),
         columns=list(map(str, range(values.shape[2]))),
         names=["layer", "head"],

@@ -22,6 +22,7 @@ from interp_icl.prompts.core import Prompts
 from interp_icl.results.columns import difference_note, frame_of
 from interp_icl.results.heads import head_name
 from interp_icl.results.scores import SHUFFLED, ZERO_SHOT
+from interp_icl.results.sentences import against_base
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -206,6 +207,19 @@ class ConceptVector(PerPrompt):
         failure = None if self.values is None else self._failure()
         verdict = "" if failure is None else f" ({_ONLY_KIND if _ONLY_KIND in failure else 'does not work'})"
         return f"Concept vector: {self.name}{verdict}"
+
+    def findings(self) -> list[str]:
+        verdict = self.notes()[0]
+        if self.values is None:
+            return [verdict]
+        metric = self.settings["metric"]
+        rows = self.to_frame().set_index("condition")
+        controls = rows[rows.index.str.startswith(CONTROL)]
+        strongest = (self._sign_of_better * controls[metric]).idxmax()
+        telling = rows.loc[[WITH_VECTOR, ZERO_SHOT, strongest, self.conditions[-1]]]
+        return [
+            f"{verdict} {against_base(f'On held-out queries, the {metric}', telling, WITH_VECTOR, metric)}"
+        ]
 
     def notes(self) -> list[str]:
         place = {

@@ -15,8 +15,10 @@ from interp_icl.methods.scoring.regression import learner_curves, training_task
 from interp_icl.models.anatomy import describe_model
 from interp_icl.prompts.core import MAX_PROMPTS, check_size
 from interp_icl.prompts.vectors import RegressionPrompts, numbers
+from interp_icl.results.columns import estimate
 from interp_icl.results.lines import Lines
 from interp_icl.results.report import Report
+from interp_icl.results.sentences import direction, ranged, series_text
 from interp_icl.theory.bayes.averaging import study_bayes
 from interp_icl.theory.bayes.digits import digit_prompts
 from interp_icl.theory.bayes.series import example_series
@@ -69,6 +71,18 @@ def _with_controls(series: Any, seed: int) -> dict[str, Tensor]:
     return arrays
 
 
+def _against_controls(lines: dict[str, Tensor]) -> str:
+    """From cumulative losses [value, series], in which each kind of series is followed by its control."""
+    clauses = []
+    for name, control in zip(list(lines)[::2], list(lines)[1::2], strict=True):
+        gap, low, high = estimate(lines[name][-1] - lines[control][-1], None)
+        clauses.append(f"{direction(low, high)} for {name!r} (difference {ranged(gap, low, high)} nats)")
+    return (
+        f"Against the same values drawn in no order, the total loss on {len(lines[name])} values is "
+        f"{series_text(clauses, ';')}."
+    )
+
+
 @analysis
 def series_regret(
     model: TransformerBridge,
@@ -98,9 +112,11 @@ def series_regret(
     prompts, value_of_token = digit_prompts(model, joined, decimals)
     token_losses = -engine.score(prompts, [], EACH_LOGPROB)[0].double()
     value_losses = torch.zeros_like(joined).scatter_add_(1, value_of_token, token_losses)
+    lines = dict(zip(arrays, value_losses.cumsum(1).T.split(per_line, 1), strict=True))
     return Lines.of(
-        dict(zip(arrays, value_losses.cumsum(1).T.split(per_line, 1), strict=True)),
+        lines,
         range(1, joined.shape[1] + 1),
+        verdict=_against_controls(lines),
         labels=["values predicted", "cumulative negative log-likelihood"],
         heading="Cumulative loss on a function's values",
         explanation="Each control draws independently from its series' own values, so it must keep growing. "

@@ -18,8 +18,10 @@ from interp_icl.methods.scoring.regression import problem, resolved, tuned, tuni
 from interp_icl.models.anatomy import describe_model
 from interp_icl.models.loading import untrained_like
 from interp_icl.prompts.vectors import RegressionPrompts, numeric
+from interp_icl.results.columns import estimate
 from interp_icl.results.grids import LayerFits
 from interp_icl.results.scores import Comparison
+from interp_icl.results.sentences import ranged
 
 _TUNING_PROMPTS = 4096  # with few, the best rate for many steps diverges on some other prompt
 _COVARIANCE_SAMPLE = 200, 500
@@ -70,6 +72,22 @@ def _compared(first: _Fit, second: _Fit) -> Tensor:
     return torch.stack([(prediction - other_prediction).abs(), cosine, (slope - other_slope).norm(dim=1)])
 
 
+def _nearest(conditions: dict[str, Tensor], queries: Tensor) -> str:
+    """By the distance between predictions. The last condition is the untrained model."""
+    *algorithms, control = conditions
+    distances = {name: measures[0] for name, measures in conditions.items()}
+    first, *others = sorted(algorithms, key=lambda name: float(distances[name].mean()))
+
+    def mean(values: Tensor) -> str:
+        return ranged(*estimate(values, queries))
+
+    sentences = [f"The model's predictions are nearest to those of {first!r}, at {mean(distances[first])}."]
+    if others:
+        lead = mean(distances[others[0]] - distances[first])
+        sentences.append(f"The next, {others[0]!r}, is further by {lead}.")
+    return " ".join([*sentences, f"The row {control!r} has {mean(distances[control])}."])
+
+
 @analysis
 def compare_algorithms(
     model: TransformerBridge,
@@ -100,6 +118,7 @@ def compare_algorithms(
     chosen = {algorithm.name: algorithm.settings[0] for algorithm in algorithms}
     return Comparison(
         values=torch.stack(list(conditions.values()), 1),
+        verdict=_nearest(conditions, prompts.queries),
         measures=["prediction distance", "sensitivity cosine", "sensitivity distance"],
         conditions=list(conditions),
         base=base,

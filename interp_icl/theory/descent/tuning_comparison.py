@@ -156,7 +156,12 @@ def compare_fine_tuning(
     settings = {"rate": rate, "orders": orders, "seed": seed} | engine.describe(prompts)
     settings["labels_right"] = prompts.shuffled(seed).settings["labels_right"]
     results = _results(tables, prompts, settings)
-    return Report(f"In-context learning against fine-tuning: {model.cfg.model_name}", results, "similarity")
+    return Report(
+        f"In-context learning against fine-tuning: {model.cfg.model_name}",
+        results,
+        "similarity",
+        list(results),
+    )
 
 
 def _joined(chunks: list[_Rows]) -> _Rows:

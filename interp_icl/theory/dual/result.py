@@ -9,8 +9,10 @@ import xarray as xr
 from torch import Tensor
 
 from interp_icl.results import arrays, combining
+from interp_icl.results.columns import estimate
 from interp_icl.results.heads import head_name
 from interp_icl.results.labels import Label, in_order
+from interp_icl.results.sentences import ranged
 from interp_icl.results.values import PerPrompt
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas
@@ -65,6 +67,13 @@ class DualModel(PerPrompt):
     def title(self) -> str:
         through = ", through the MLP" * self.settings["through_mlp"]
         return f"The dual model of {self.settings['model']['name']}{through}"
+
+    def findings(self) -> list[str]:
+        shares = torch.tensor(self.to_xarray().sel(measure="update").values).mean(0)
+        update = ranged(*estimate(shares, self.queries))
+        return [
+            f"{self.notes()[0]} On average, the step on the demonstrations makes up {update} of an output."
+        ]
 
     def notes(self) -> list[str]:
         features = self.settings["features"]

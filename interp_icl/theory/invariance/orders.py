@@ -164,8 +164,8 @@ def scheme_properties(
         measures=[_CHANGE, "a label's effect on its own prediction", "share of pairs that interact"],
         conditions=list(versions),
         heading="Invariance, leakage and interdependence",
-        explanation=f"{verdict} These properties follow from the mask and the positions, for any weights. "
-        "Some leaks take three layers to appear, and a token that holds both x and y always leaks.",
+        verdict=f"{verdict} These properties follow from the mask and the positions, for any weights.",
+        explanation="Some leaks take three layers to appear, and a token with both x and y always leaks.",
         queries=prompts.queries,
         settings={"seed": seed} | engine.describe(prompts),
     )
@@ -222,4 +222,4 @@ def study_invariance(
         "properties": properties,
         "places": position_effects(model, prompts, schemes, metric=metric, **options),
     }
-    return Report(f"Order invariance: {model.cfg.model_name}", results, "orders")
+    return Report(f"Order invariance: {model.cfg.model_name}", results, "orders", ("orders", "properties"))

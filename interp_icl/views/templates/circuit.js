@@ -152,7 +152,8 @@ function showCircuit(id, circuit) {
     const spans = circuit.tokens.map(token => html("span", {class: "token"}, token));
     const shadeFrom = query => spans.forEach((span, position) => {
       const weight = attention[query][position];
-      span.style.background = `rgb(${weight < 0 ? "255 0 0" : "0 0 255"} / ${0.55 * Math.abs(weight) / limit})`;
+      const colour = weight < 0 ? attentionColours.negativeColor : attentionColours.positiveColor;
+      span.style.background = `color-mix(in srgb, ${colour} ${55 * Math.abs(weight) / limit}%, transparent)`;
       span.classList.toggle("query", position === query);
     });
     spans.forEach((span, query) => span.onmouseenter = () => shadeFrom(query));
@@ -171,12 +172,12 @@ function showCircuit(id, circuit) {
       html("h4", {}, "Attention on one prompt"),
       shadedTokens(attention, pattern.limit),
       html("div", {class: "attention", id: `${id}-attention`}),
-      note(`In the intact model. Point at a token to see where it looks. Weights are rounded, full blue is
-        ${Number(pattern.limit.toPrecision(2))}, and red is negative.`),
+      note(`In the intact model. Point at a token to see where it looks. Weights are rounded, full green is
+        ${Number(pattern.limit.toPrecision(2))}, and purple is negative.`),
     );
     CircuitsVis.render(`${id}-attention`, CircuitsVis.AttentionPattern, {
       attention, tokens: circuit.tokens, minValue: -pattern.limit, maxValue: pattern.limit,
-      maskUpperTri: pattern.isCausal,
+      maskUpperTri: pattern.isCausal, ...attentionColours,
     });
   }
 
