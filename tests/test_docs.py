@@ -44,10 +44,10 @@ def in_a_folder_with_pairs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_training(monkeypatch):
-    """A preset trains for four steps, unless an example says otherwise."""
+    """A preset trains for four steps, whatever an example says."""
     preset = icl.TrainConfig.preset
     monkeypatch.setattr(
-        icl.TrainConfig, "preset", lambda name, **changes: preset(name, **{"steps": 4} | changes)
+        icl.TrainConfig, "preset", lambda name, **changes: preset(name, **changes | {"steps": 4})
     )
 
 
