@@ -1,6 +1,6 @@
-"""Head ablation against the best plain TransformerLens loop, and against the FLOP limit.
+"""Head ablation against the best plain TransformerLens loop with our kernels, and against the FLOP limit.
 
-python benchmarks/ablation.py [--model NAME ...] [--shots N] [--ragged]
+python benchmarks/ablation.py [--model NAME ...] [--shots N] [--times N] [--ragged]
 """
 
 import argparse
@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from measuring import flop_rates, machine, seconds
+from measuring import flop_rates, machine, our_kernels, seconds
 
 import interp_icl as icl
-from interp_icl.engine.borrowing import faster_forwards, replaced
 
-JOBS = {"last": (32, False), "all": (4, False), "query": (32, True)}  # prompts, shared demonstrations
+JOBS = {"last": (16, False), "all": (2, False), "query": (16, True)}  # prompts, shared demonstrations
 SAMPLED_HEADS = 3
+SIZES = 4, 8, 16  # of the baseline's batches; each sampled head tries one
 
 
 def one_token_task(model: Any) -> icl.TextTask:
@@ -69,12 +69,15 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
     parser.add_argument("--positions", nargs="+", default=list(JOBS))
     parser.add_argument("--shots", type=int, default=10)
+    parser.add_argument("--times", type=int, default=1, help="this many times as many prompts")
     parser.add_argument("--ragged", action="store_true", help="capitals: inputs and answers of many tokens")
     args = parser.parse_args()
     default_rate, best_rate = flop_rates()
     print(f"{machine()}; {default_rate / 1e9:.0f} GFLOP/s by default, {best_rate / 1e9:.0f} at best")
     print(f"The baseline is timed on {SAMPLED_HEADS} heads (each costs the same), at its best batch size.\n")
-    print("| Model | Positions | s/prompt | Plain loop | Ratio | Same kernels | Of FLOP limit | Difference |")
+    print(
+        "| Model | Positions | s/prompt | Plain loop | Ratio | Of FLOP limit | Kernels' gain | Difference |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     for name in args.model:
         model = icl.load_model(name)
@@ -83,6 +86,7 @@ def main() -> None:
         sample = [(index * layers // SAMPLED_HEADS, index) for index in range(SAMPLED_HEADS)]
         for positions in args.positions:
             n, shared = JOBS[positions]
+            n *= args.times
             prompts = task.prompts(model, n=n, shots=args.shots, shared=shared)
             ours = partial(
                 icl.ablate_heads, model, prompts, method="zero", positions=positions, progress=False
@@ -92,16 +96,18 @@ def main() -> None:
             difference = max((plain(h, 8) - effects.baseline - effects.values[h]).abs().max() for h in sample)
 
             def best_loop(plain: Any = plain, sample: Any = sample, total: int = total) -> float:
-                return total * min(seconds(partial(plain, h, size)) for h in sample for size in (8, 32))
+                return total * min(
+                    seconds(partial(plain, head, size)) for head, size in zip(sample, SIZES, strict=True)
+                )
 
-            loop = best_loop()
-            with replaced(faster_forwards(list(model.original_model.modules()))):
-                same_kernels = best_loop()
-            took = seconds(ours, 2)
+            own_kernels = best_loop()
+            with our_kernels(model):
+                loop = best_loop()
+            took = seconds(ours)
             share = needed_flops(model, prompts, positions) / best_rate / took
             print(
                 f"| {name.split('/')[-1]} | {positions} | {took / n:.3f} | {loop / n:.1f} "
-                f"| {loop / took:.1f}x | {same_kernels / took:.1f}x | {share:.0%} | {difference:.0e} |",
+                f"| {loop / took:.1f}x | {share:.0%} | {own_kernels / loop:.2f}x | {difference:.0e} |",
                 flush=True,
             )
 

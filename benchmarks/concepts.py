@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from ablation import one_token_task
-from measuring import machine, peak_gb, seconds
+from measuring import machine, our_kernels, peak_gb, seconds
 
 import interp_icl as icl
 from interp_icl.tasks.splits import Sizes, split
@@ -38,7 +38,8 @@ def measure(name: str) -> str:
         )
         return (sizes.clean + sizes.ranking * (1 + layers * heads)) * long + layers * len(asked) * short
 
-    baseline, lean = published(0), published(1)  # unembedding every position, or only the last
+    with our_kernels(model):
+        baseline, lean = published(0), published(1)  # unembedding every position, or only the last
 
     def extract() -> None:
         found["vector"] = icl.concept_vector(model, task, progress=False)

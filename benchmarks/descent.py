@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measuring import machine, seconds
+from measuring import machine, our_kernels, seconds
 from transformers import AutoModelForCausalLM
 
 import interp_icl as icl
@@ -29,12 +29,13 @@ def copy_and_tune(hf: Any, prompt: icl.Prompts) -> float:
     ends = ("k_proj.weight", "v_proj.weight", "c_attn.weight")
     weights = [weight.requires_grad_() for name, weight in own.named_parameters() if name.endswith(ends)]
     for index in range(int(prompt.shots)):
-        slopes = torch.autograd.grad(log_probability(own, prompt.asking(index).zero_shot()), weights)
+        with our_kernels(own, training=True):
+            slopes = torch.autograd.grad(log_probability(own, prompt.asking(index).zero_shot()), weights)
         for weight, slope in zip(weights, slopes, strict=True):
             if hf.config.model_type == "gpt2":
                 slope[:, : hf.config.n_embd] = 0
             weight.data.add_(slope, alpha=RATE)
-    with torch.no_grad():
+    with torch.no_grad(), our_kernels(own):
         return float(log_probability(own, prompt.zero_shot()))
 
 
@@ -47,7 +48,7 @@ model = icl.load_model(args.model)
 prompts = icl.TextTask.builtin("antonym").prompts(model, args.n, args.shots)
 print(machine())
 
-with torch.no_grad():
+with torch.no_grad(), our_kernels(model):
     cached = seconds(lambda: model.run_with_cache(prompts.inputs, logits_to_keep=1), 2)
 dual = seconds(lambda: icl.dual_model(model, prompts, progress=False), 2)
 print(f"All dual models: {dual:.2f} s, or {dual / cached:.2f} of a cached pass ({cached:.2f} s)")

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from budget import model_with
-from measuring import machine, peak_gb, seconds
+from measuring import machine, our_kernels, peak_gb, seconds
 
 import interp_icl as icl
-from interp_icl.engine.borrowing import faster_forwards, replaced
 from interp_icl.models.memory import release_memory
 
 TOPIC = icl.TextTask.builtin("topic")
@@ -31,7 +30,7 @@ Row = tuple[str, float, str, float]
 @torch.no_grad()
 def whole_prompts(model: Any, prompts: icl.Prompts) -> None:
     """Batches of similar length, with our kernels, that unembed only where some prompt is scored."""
-    with replaced(faster_forwards(list(model.original_model.modules()))):
+    with our_kernels(model):
         for ids in prompts.lengths.argsort().split(max(4, 1500 // int(prompts.lengths.max()))):
             batch = prompts[ids]
             model(batch.inputs, logits_to_keep=batch.scored.any(0).nonzero()[:, 0]).log_softmax(-1)
@@ -40,7 +39,7 @@ def whole_prompts(model: Any, prompts: icl.Prompts) -> None:
 @torch.no_grad()
 def plain_lens(model: Any, prompts: icl.Prompts) -> None:
     names = ["blocks.0.hook_in", *(f"blocks.{layer}.hook_out" for layer in range(len(model.blocks)))]
-    with replaced(faster_forwards(list(model.original_model.modules()))):
+    with our_kernels(model):
         for ids in prompts.lengths.argsort().split(8):
             batch = prompts[ids]
             _, cache = model.run_with_cache(batch.inputs, names_filter=names, logits_to_keep=1)

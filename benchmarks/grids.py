@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from measuring import flop_rates, machine, seconds
-from training import SEEDS, step_seconds
+from published import step_seconds
+from training import LARGE, SEEDS
 
 import interp_icl as icl
 
@@ -20,7 +21,7 @@ GRIDS = {
 
 
 def markov(folder: Path) -> None:
-    large_step = step_seconds(3, 20, 41, 256, 12, 8)
+    large_step = step_seconds(3, *LARGE)
     start = time.perf_counter()
     run = icl.train(icl.TrainConfig.preset("markov", seed=SEEDS[0]), folder / "markov", progress=False)
     took = time.perf_counter() - start

@@ -9,8 +9,8 @@ from typing import Any
 
 import plain
 import torch
+from published import step_seconds
 from sklearn.kernel_ridge import KernelRidge
-from training import step_seconds
 
 import interp_icl as icl
 from interp_icl.methods.heads.ablation import RANDOM_DRAWS

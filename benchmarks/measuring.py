@@ -4,6 +4,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,14 @@ from unittest import mock
 import psutil
 import torch
 
+from interp_icl.engine.borrowing import faster_forwards, fused_forwards, replaced
 from interp_icl.models import kernels
+
+
+def our_kernels(model: Any, training: bool = False) -> AbstractContextManager[None]:
+    """Give a baseline the package's matrix product, norms and GELU, so that no ratio rests on those."""
+    modules = list(getattr(model, "original_model", model).modules())
+    return replaced(faster_forwards(modules, training=True) if training else fused_forwards(modules))
 
 
 def seconds(job: Callable[[], Any], repeats: int = 1) -> float:

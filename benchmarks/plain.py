@@ -1,8 +1,8 @@
 """The seconds that plain TransformerLens, torch and scikit-learn code takes for the parts of a job.
 
-Each part is timed on a sample of the prompts, heads or steps, and multiplied out. Passes are batched, take no
-needless gradient, and unembed only positions at which some prompt is scored. Intervals and reports are not
-counted.
+Each part is timed on a sample of the prompts, heads or steps, and multiplied out. Passes are batched, have
+our kernels, take no needless gradient, and unembed only positions at which some prompt is scored. Intervals
+and reports are not counted.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from measuring import seconds
+from measuring import our_kernels, seconds
 from sklearn.linear_model import Lasso, Ridge, RidgeCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -45,7 +45,8 @@ def _per_batch(timed: Callable[..., Any]) -> Callable[..., float]:
     def scaled(model: Any, prompts: icl.Prompts, *args: Any) -> float:
         batch = prompts[: max(1, _SAMPLE_NUMBERS // model.cfg.d_model // int(prompts.lengths.max()))]
         key = timed.__name__, model.cfg.model_name, batch.inputs.shape, batch.scheme, args
-        return once(key, lambda: timed(model, batch, *args)) * len(prompts) / len(batch)
+        with our_kernels(model):
+            return once(key, lambda: timed(model, batch, *args)) * len(prompts) / len(batch)
 
     return scaled
 
@@ -94,9 +95,9 @@ def generate(model: Any, batch: icl.Prompts, count: int) -> None:
     """Hugging Face's, with its cache."""
     tokens = batch.inputs[:, : int(batch.last.float().mean()) + 1]
     lengths = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
-    unbridged(model.cfg.model_name).generate(
-        tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths
-    )
+    source = unbridged(model.cfg.model_name)
+    with our_kernels(source):
+        source.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths)
 
 
 def fine_tune(model: Any, prompts: icl.Prompts) -> float:
@@ -112,7 +113,9 @@ def fine_tune(model: Any, prompts: icl.Prompts) -> float:
         torch._foreach_add_([weight.data for weight in weights], slopes, alpha=0.0)
         model.requires_grad_(True)
 
-    return once("step", step) * int(prompts.shots.sum()) + forward(model, prompts.zero_shot())
+    with our_kernels(model, training=True):
+        each = once("step", step)
+    return each * int(prompts.shots.sum()) + forward(model, prompts.zero_shot())
 
 
 def untrained(model: Any) -> float:
@@ -199,4 +202,5 @@ def nnsight_head(model: Any, prompts: icl.Prompts) -> float:
             projection.input[torch.arange(len(batch)), batch.last, : model.cfg.d_head] = 0
             wrapped.output.logits.log_softmax(-1).save()
 
-    return traced(model, prompts)
+    with our_kernels(source):
+        return traced(model, prompts)

@@ -5,11 +5,12 @@ python benchmarks/probes.py [--model NAME] [--n 1000] [--shots 10]
 
 import argparse
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from measuring import machine, peak_gb, seconds
+from measuring import machine, our_kernels, peak_gb, seconds
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -66,14 +67,11 @@ def main() -> None:
 
         peak = peak_gb(lambda found=found, ours=ours: found.update(took=seconds(ours)))
         scores = f"{found['ours'].scores[1:].mean():.3f}"
+        name = "cache and search" if shared else "bare forward pass"
+        with our_kernels(model):
+            baseline = seconds(plain if shared else partial(bare_forward, model, prompts))
         if shared:
-            name, baseline = "cache and search", seconds(plain)
             scores += f" against {np.mean(found['plain'][1:]):.3f}"
-        else:
-            name, baseline = (
-                "bare forward pass",
-                seconds(lambda prompts=prompts: bare_forward(model, prompts)),
-            )
         print(
             f"| {'shared' if shared else 'own'} | {kind} | {found['took']:.1f} | {name} "
             f"| {baseline:.1f} ({baseline / found['took']:.1f}x) | {scores} | {peak:.2f} |",

@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import torch
-from measuring import machine, seconds
+from measuring import machine, our_kernels, seconds
 
 import interp_icl as icl
 
@@ -22,7 +22,8 @@ print(machine())
 def one_pass_each(prompts: icl.Prompts) -> None:
     """Batched, with the full mask."""
     mask = torch.zeros(prompts.visible().shape).masked_fill(~prompts.visible(), -torch.inf)[:, None]
-    model(prompts.inputs, attention_mask=mask, position_ids=prompts.positions, logits_to_keep=1)
+    with our_kernels(model):
+        model(prompts.inputs, attention_mask=mask, position_ids=prompts.positions, logits_to_keep=1)
 
 
 shared = task.prompts(model, n=32, shots=10, shared=True)

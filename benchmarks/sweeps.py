@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from ablation import one_token_task
-from measuring import machine, peak_gb, seconds
+from measuring import machine, our_kernels, peak_gb, seconds
 
 import interp_icl as icl
-from interp_icl.engine.borrowing import faster_forwards, replaced
 
 NEURONS = 1000
 SAMPLED_NEURONS = 3
@@ -69,7 +68,7 @@ def neurons_row(model: Any, prompts: icl.Prompts) -> str:
     sample = neurons[:SAMPLED_NEURONS]
     plain = partial(plain_neuron, model, prompts)
     difference = max((plain(neuron, 8) - runs[0].baseline - runs[0][neuron]).abs().max() for neuron in sample)
-    with replaced(faster_forwards(list(model.original_model.modules()))):
+    with our_kernels(model):
         loop = NEURONS * min(seconds(partial(plain, neuron, size)) for neuron in sample for size in (8, 32))
     times = f"{ours:.1f} | Plain loop | {loop:.0f} | {loop / ours:.0f}x"
     return f"{NEURONS:,} neurons | {times} | {peak:.2f} | {difference:.0e}"

@@ -35,7 +35,7 @@ def runs_folder(tmp_path_factory):
 
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
-    """Runs a command line. It also checks that the command had reserved every part that it delivers."""
+    """Runs a command line. It must have reserved every part that it delivers, and print at most 40 lines."""
     monkeypatch.chdir(tmp_path)
     deliver = common.deliver
 
@@ -52,6 +52,8 @@ def command(capsys, tmp_path, monkeypatch):
     def run(line):
         with pytest.raises(SystemExit) as stop:
             main(line.split())
-        return stop.value.code, *capsys.readouterr()
+        printed, said = capsys.readouterr()
+        assert len((printed + said).split("\n")) <= 41
+        return stop.value.code, printed, said
 
     return run

@@ -68,4 +68,7 @@ def circuits(
     report = icl.study_circuit(
         model, prompts, top, positions=positions, method=common.choice(method), reference=other, **options
     )
-    return replace(report, results=searched | report.results, pictured=next(iter(searched), None))
+    if not searched:
+        return report
+    leading = "controls", "edges", "circuit", "retained"
+    return replace(report, results=searched | report.results, leading=leading, pictured="edges")

@@ -89,7 +89,7 @@ def _publish(report: Report, out: Path | None, overwrite: bool, as_json: bool) -
         if as_json:
             print(json.dumps(report.to_dict() | {"out": out and str(out)}))
         else:
-            print(report.summary(_SUMMARY_LINES))
+            print(report.overview(_SUMMARY_LINES))
     if as_json:
         return
     if out is None:

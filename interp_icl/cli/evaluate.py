@@ -45,6 +45,8 @@ def evaluate(
     tasks = list(dict.fromkeys(task or []))
     each = [replace(inputs, model=name, task=tasks[0] if tasks else None) for name in dict.fromkeys(model)]
     delivery = inputs.out, inputs.overwrite, inputs.as_json
+    if inputs.relabel is not None and len(tasks) > 1:
+        raise ValueError("--relabel takes one --task at a time.")
     if not any(one.names_a_small_model for one in each):
         if shift or learner:
             raise ValueError(f"--shift and --learner are for a training run, and {model[0]} is not one.")

@@ -18,8 +18,8 @@ from interp_icl.cli import common
 _READING = ("columns", "header", "sheet")
 _FORMAT = ("shared", "sets", "balanced", "template", "instruction", "chat", "chat_option")
 _LAYOUT = (*_FORMAT, "bos")
-_OF_DEMONSTRATIONS = ("shots", "scheme", *_FORMAT)
-TASK_OPTIONS = ("task", "shots", "scheme", *_READING, *_LAYOUT)
+_OF_DEMONSTRATIONS = ("shots", "scheme", "relabel", *_FORMAT)
+TASK_OPTIONS = ("task", "shots", "scheme", "relabel", *_READING, *_LAYOUT)
 _TAKE_CONTRASTS = ("ablate", "circuits", "probe")
 _PART_OF_A_DEMONSTRATION = re.compile("demonstrations|template|inputs|labels")
 
@@ -50,6 +50,10 @@ class Inputs:
     shared: Annotated[bool, Option("--shared", help="The same demonstrations in all prompts.")] = False
     sets: Annotated[int | None, Option(help="Ask the same queries after this many shared sets.")] = None
     balanced: Annotated[bool, Option("--balanced", help="Show every label equally often.")] = False
+    relabel: Annotated[
+        str | None,
+        Option(help="New labels for --task: symbols, which mean nothing by themselves, or flipped."),
+    ] = None
     template: Annotated[str | None, Option(help=r"The text of a pair.  [default: Q: {x}\nA: {y}\n\n]")] = None
     instruction: Annotated[str | None, Option(help="Text before the demonstrations.")] = None
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
@@ -126,7 +130,7 @@ class Inputs:
         return model, tasks, drawing
 
     def _run_and_tasks(self, others: tuple[str, ...]) -> tuple[Any, list[Any], dict[str, Any]]:
-        if unused := self.given(*_READING, *_LAYOUT, "separator"):
+        if unused := self.given(*_READING, *_LAYOUT, "separator", "relabel"):
             raise ValueError(
                 f"The {min(unused)} option is for language models, and {self.model} is a training run."
             )
@@ -154,6 +158,8 @@ class Inputs:
                 f"--separator is for a file of clean and corrupted texts, and {self.task} is read as pairs. "
                 "The text between an input and its output is set by --template."
             )
+        if self.relabel is not None:
+            tasks[0] = tasks[0].relabelled(common.choice(self.relabel), self.seed)
         return tasks
 
     def _contrast(self, path: str, need_pairs: Mapping[str, Any]) -> Any:

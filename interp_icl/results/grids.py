@@ -85,6 +85,9 @@ class Grid(PerPrompt):
     def _heatmap(self) -> Sequence[str]:
         return self.names
 
+    def _helpful_sign(self) -> int:
+        return self.helpful_sign
+
     def _remarks(self) -> list[str]:
         return [self.explanation, *super()._remarks()]
 

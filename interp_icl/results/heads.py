@@ -98,10 +98,11 @@ class HeadEffects(PerPrompt):
         first = frame.iloc[0] if helpful.empty else helpful.iloc[0]
         estimated = ", by estimates from gradients" * self.estimate
         return [
-            f"For {len(helpful) or 'none'} of {counted(len(frame), 'head')}, ablating that head alone clearly "
-            f"worsens {metric} by more than {self.smallest_effect:.2g}{estimated}. Ablating "
+            f"For {len(helpful) or 'none'} of {counted(len(frame), 'head')}, ablating that head alone "
+            f"clearly worsens {metric} by more than {self.smallest_effect:.2g}{estimated}. Ablating "
             f"{head_name((first['layer'], first['head']))} changes it by {with_interval(first, 'effect')}, "
-            f"against {number(frame['effect'].median())} for the median head. Picking the largest overstates it."
+            f"against {number(frame['effect'].median())} for the median head. Picking the largest overstates "
+            "it."
         ]
 
     def notes(self) -> list[str]:
@@ -137,6 +138,9 @@ class HeadEffects(PerPrompt):
     def shown(self) -> pd.DataFrame:
         return self._frame.head(10)
 
+    def _helpful_sign(self) -> int:
+        return -self._sign_of_better
+
     def series(self) -> dict[str, Tensor]:
         return {head_name(head): self.values[head] for head in sorted(self.top(self.mean.numel()))}
 
@@ -144,7 +148,7 @@ class HeadEffects(PerPrompt):
         marked = self._frame.loc[self._frame["significant"], ["layer", "head"]].to_numpy()
         label = f"{'estimated ' * self.estimate}change in {self.settings['metric']}"
         legend = f"clearly larger in size than {self.smallest_effect:.2g}"
-        maps.head_map(canvas, self.mean.numpy(), marked, legend, label, -self._sign_of_better)
+        maps.head_map(canvas, self.mean.numpy(), marked, legend, label, self._helpful_sign())
 
 
 def head_labels(values: Tensor) -> dict[str, range]:

@@ -24,7 +24,7 @@ class Report:
     """Named results in reading order. ``main`` names the one that ``load_result`` finds in the folder.
 
     Attributes:
-        leading: The parts whose findings open the report; by default all. Absent ones are passed over.
+        leading: The parts whose findings open the report; by default all.
         pictured: The part whose picture follows those findings; by default the main one.
     """
 
@@ -36,7 +36,8 @@ class Report:
 
     def __post_init__(self) -> None:
         one_of("main part", self.main, self.results)
-        one_of("pictured part", self.pictured or self.main, self.results)
+        for name in (self.pictured or self.main, *(self.leading or ())):
+            one_of("part", name, self.results)
 
     def __getitem__(self, name: str) -> Result:
         return self.results[name]
@@ -44,7 +45,7 @@ class Report:
     @cached_property
     def _findings(self) -> list[tuple[str, str]]:
         """Each leading part's name and first finding. If those are few, the main part says more."""
-        found = {name: self[name].findings() for name in self.leading or self.results if name in self.results}
+        found = {name: self[name].findings() for name in self.leading or self.results}
         names = [name for name in found if found[name]][:_MOST_FINDINGS]
         kinds = Counter(type(self[name]) for name in names)
         room = _MOST_FINDINGS - len(names) if len(names) < _FEW_FINDINGS else 0
@@ -60,7 +61,7 @@ class Report:
         """What was found, in a few plain sentences with their intervals and controls."""
         return [finding for _, finding in self._findings]
 
-    def summary(self, lines: int = 30) -> str:
+    def overview(self, lines: int = 30) -> str:
         """The title and the findings in at most that many lines, and the pictured part's table if it fits."""
         text = textwrap.wrap(visible(self.title), _WIDTH, max_lines=2)
         for finding in self.findings():

@@ -16,9 +16,11 @@ from torch import Tensor
 from interp_icl.checks import check_result_size, whole_number
 from interp_icl.results import arrays, significance
 from interp_icl.results.labels import Label, as_label, as_labels, in_order, place_of
+from interp_icl.results.sentences import counted, number, with_interval
 from interp_icl.results.values import PerPrompt, Values
 from interp_icl.views import summaries
 from interp_icl.views.canvas import Canvas
+from interp_icl.views.tables import label_text
 
 _MOST_SHOWN = 30
 _NO_CONTROL = "No control was run. To see what an arbitrary edit does, add random ones of the same size."
@@ -152,6 +154,18 @@ class Sweep(PerPrompt):
     def _sign_note(self) -> str:
         sign = "positive" if self.settings["lower_is_better"] else "negative"
         return f"An effect is {self.settings['metric']} edited minus intact: {sign} means that the edit hurt."
+
+    def findings(self) -> list[str]:
+        frame = self._frame
+        if self._numbers() or len(frame) < 2:
+            return []
+        largest = frame.loc[frame["effect"].abs().idxmax()]
+        return [
+            f"Of {counted(len(frame), 'variant')}, {frame['significant'].sum() or 'none'} clearly changed "
+            f"{self.settings['metric']} by more than {self.smallest_effect:.2g}. The largest change is "
+            f"{with_interval(largest, 'effect')}, under {label_text(largest['variant'])!r}, and the median "
+            f"is {number(frame['effect'].median())}."
+        ]
 
     def notes(self) -> list[str]:
         passed = self._frame["significant"]

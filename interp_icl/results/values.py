@@ -26,6 +26,7 @@ from interp_icl.views.tables import label_text
 
 _MOST_SHOWN = 30
 _FEW_CURVES = 8
+_HELPFUL_SIGN = "helpful_sign"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,11 +58,14 @@ class PerPrompt(Result):
         """The two axes, if any, that are best seen as a heatmap."""
         return ()
 
+    def _helpful_sign(self) -> int:
+        """The sign of a value whose part helps the model, or 0 if values are neither good nor bad."""
+        return int(self.settings.get(_HELPFUL_SIGN, 0))
+
     def _derived(self, array: xr.DataArray, heading: str) -> Values:
         heatmap = self._heatmap() if set(self._heatmap()) <= set(array.dims) else ()
-        return Values(
-            array, heading=heading, remarks=self._remarks(), heatmap=heatmap, settings=self.settings
-        )
+        settings = self.settings | ({_HELPFUL_SIGN: sign} if (sign := self._helpful_sign()) else {})
+        return Values(array, heading=heading, remarks=self._remarks(), heatmap=heatmap, settings=settings)
 
     def to_values(self) -> Values:
         """The per-prompt values as the general result, without any control."""
@@ -88,7 +92,7 @@ class PerPrompt(Result):
             heading=f"Paired difference: {' minus '.join(titles)}",
             remarks=["Each value is the first minus the second on one query.", *remarks, *about_parts],
             heatmap=first.heatmap or second.heatmap,
-            settings=_settings_of(parts),
+            settings={key: value for key, value in _settings_of(parts).items() if key != _HELPFUL_SIGN},
         )
 
     def series(self) -> dict[str, Tensor]:
@@ -244,7 +248,7 @@ class Values(PerPrompt):
         return by_size.groupby(quantities).head(5).sort_index()
 
     def draw(self, canvas: Canvas) -> None:
-        summaries.draw(canvas, self._summary, self.heatmap)
+        summaries.draw(canvas, self._summary, self.heatmap, self._helpful_sign())
 
 
 def join(results: Mapping[Any, PerPrompt], axis: str) -> Values:

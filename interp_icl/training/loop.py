@@ -189,10 +189,10 @@ class _Trainer:
         tensors |= {checkpoints.TRAINER + name: value for name, value in state.items()}
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
-    def _update(self, loss_of: torch.nn.Module, stop: threading.Event) -> tuple[float, bool]:
+    def _update(self, loss_of: torch.nn.Module, stop: threading.Event) -> tuple[float | None, bool]:
         """One step. Returns the loss, and whether any process was asked to stop.
 
-        If the gradient is not finite, the batch is skipped and its loss is infinite.
+        If the gradient is not finite, the batch is skipped and has no loss.
         """
         start = time.perf_counter()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed), replaced(self.forwards):
@@ -201,12 +201,11 @@ class _Trainer:
             local_loss.backward()
         loss, stops = cluster.total([local_loss.item() / self.processes, stop.is_set()])
         self.objective.constrain()  # the gradients, which would count in clipping and in Muon
-        if not self.optimizers.step(self.config.rate(self.step, self.first_step)):
-            loss = math.inf
+        is_finite = self.optimizers.step(self.config.rate(self.step, self.first_step))
         self.objective.constrain()
         self.step += 1
         self.seconds += time.perf_counter() - start
-        return loss, bool(stops)
+        return loss if is_finite else None, bool(stops)
 
     def fit(self, stop: threading.Event, progress: bool) -> None:
         self._note_good()
@@ -228,20 +227,22 @@ class _Trainer:
     def _loop(self, loss_of: torch.nn.Module, stop: threading.Event, bar: Any) -> None:
         config = self.config
         saved_at = time.monotonic()
-        losses = []
+        losses: list[float] = []
+        skipped = 0
         if not cluster.from_first(self.run.rows):
             self._record(None)
         while self.step < config.steps:
             loss, stopping = self._update(loss_of, stop)
-            losses.append(loss)
+            skipped = skipped + 1 if loss is None else 0
+            losses += [] if loss is None else [loss]
             bar.update()
-            broken = losses[-_MOST_SKIPPED:] == [math.inf] * _MOST_SKIPPED
+            broken = skipped == _MOST_SKIPPED
             urgent = stopping or config.keeps(self.step) or self.step == config.steps
             if not (urgent or broken or self.step % config.log_every == 0):
                 continue
-            loss = statistics.median(losses)
+            loss = statistics.median(losses) if losses else None
             losses.clear()
-            if broken or not loss < self.ceiling or (error := self._record(loss)) is None:
+            if broken or not (loss or 0) < self.ceiling or (error := self._record(loss)) is None:
                 raise DivergenceError(
                     f"Training diverged by step {self.step}. {self.run.path} holds the last good "
                     f"state, from step {self.good_step}. Lower optimizer.lr."

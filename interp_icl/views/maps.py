@@ -29,6 +29,7 @@ def heatmaps(
     *,
     quantities: Sequence[str] | None = None,
     helpful_sign: int = 0,
+    remarks: Sequence[str] = (),
 ) -> None:
     """Panels [panel, row, column], in which absent cells are grey.
 
@@ -60,8 +61,8 @@ def heatmaps(
             axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.04, 1)))
     if same_scale:
         canvas.colour_bar(image, quantities[0])
-    if helpful_sign:
-        canvas.caption(_HELP_KEY)
+    if small_print := [*[_HELP_KEY] * bool(helpful_sign), *remarks]:
+        canvas.caption("; ".join(small_print))
 
 
 def confusions(canvas: Canvas, counts: np.ndarray, titles: Sequence[str], classes: Sequence[str]) -> None:

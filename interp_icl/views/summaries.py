@@ -29,7 +29,7 @@ _MOST_LINES = len(COLOURS)
 _NAMED_PEAKS = 3
 
 
-def draw(canvas: Canvas, summary: xr.Dataset, heatmap: Sequence[str] = ()) -> None:
+def draw(canvas: Canvas, summary: xr.Dataset, heatmap: Sequence[str] = (), helpful_sign: int = 0) -> None:
     """Curves along an axis of numbers, a heatmap of two long axes or those in ``heatmap``, else whiskers."""
     if not _has_value(summary).any():
         canvas.axes().set_xlabel("no values")
@@ -41,7 +41,7 @@ def draw(canvas: Canvas, summary: xr.Dataset, heatmap: Sequence[str] = ()) -> No
     ordered = [axis for axis in free if _is_ordered(summary, axis)]
     pairs = [pair for pair in (heatmap, ("layer", "head")) if pair and set(pair) <= set(free)]
     if pairs:
-        return _heatmaps(canvas, summary, pairs[0])
+        return _heatmaps(canvas, summary, pairs[0], helpful_sign)
     if ordered:
         x = ordered[-1]
         others = [axis for axis in free if axis != x]
@@ -51,10 +51,10 @@ def draw(canvas: Canvas, summary: xr.Dataset, heatmap: Sequence[str] = ()) -> No
             return _curves(canvas, summary, x, (few or others)[:1])
         if all(axis not in ordered and summary.sizes[axis] > 3 * _MOST_ROWS for axis in others):
             return _curves(canvas, summary, x, others[:1])
-        return _heatmaps(canvas, summary, [axis for axis in free if axis in (others[-1], x)])
+        return _heatmaps(canvas, summary, [axis for axis in free if axis in (others[-1], x)], helpful_sign)
     long = [axis for axis in free if summary.sizes[axis] > _MOST_LINES]
     if len(long) > 1:
-        return _heatmaps(canvas, summary, long[-2:])
+        return _heatmaps(canvas, summary, long[-2:], helpful_sign)
     few_cells = math.prod(summary.sizes[axis] for axis in free) <= _MOST_ROWS
     return _whiskers(canvas, summary, free if few_cells else long or free[-1:])
 
@@ -135,15 +135,24 @@ def _caption(canvas: Canvas, remarks: list[str]) -> None:
         canvas.caption("; ".join(remarks))
 
 
-def _heatmaps(canvas: Canvas, summary: xr.Dataset, pair: Sequence[str]) -> None:
+def _heatmaps(canvas: Canvas, summary: xr.Dataset, pair: Sequence[str], helpful_sign: int) -> None:
     panels, remarks = _panels(summary, pair)
     quantities = [_quantities(part)[0] for part in panels.values()]
     bar_names_them = len(set(quantities)) == 1
     titles = [short(title) if bar_names_them else _heading(title, part) for title, part in panels.items()]
     cells = np.stack([part["mean"].values for part in panels.values()])
     rows, columns = (_labels(summary, axis) for axis in pair)
-    maps.heatmaps(canvas, cells, titles, rows, columns, pair, quantities=quantities)
-    _caption(canvas, remarks)
+    maps.heatmaps(
+        canvas,
+        cells,
+        titles,
+        rows,
+        columns,
+        pair,
+        quantities=quantities,
+        helpful_sign=helpful_sign,
+        remarks=remarks,
+    )
 
 
 def _whiskers(canvas: Canvas, summary: xr.Dataset, row_axes: Sequence[str]) -> None:

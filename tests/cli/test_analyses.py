@@ -49,7 +49,7 @@ def test_on_a_language_model(command, model_folder, name, parts):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("dual", "untrained"), ("gradients", "GD++"), ("invariance", "not inv")]
+    ("name", "text"), [("dual", "untrained"), ("gradients", "nearest to"), ("invariance", "not inv")]
 )
 def test_on_a_run(command, name, text):
     assert command("train --preset linear-5d --steps 2 --out run")[0] == 0
@@ -64,3 +64,10 @@ def test_the_metric_is_passed_on(command, model_folder, line):
     )
     assert code == 0, error
     assert icl.load_result("o").settings["metric"] == "prob"
+
+
+def test_relabel(command, model_folder):
+    start = f"ablate --model {model_folder} --task animal-or-country --n 4 --shots 2 --top 0 --relabel"
+    code, printed, _ = command(f"{start} symbols --json")
+    assert code == 0 and json.loads(printed)["settings"]["prompts"]["task"] == "animal-or-country, symbols"
+    assert "symbols" in command(f"{start} signs")[2].splitlines()[-1]

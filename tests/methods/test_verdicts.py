@@ -42,6 +42,9 @@ def test_no_head_path_or_probe_is_found_for_coin_flips(distilgpt2):
     report = icl.study_heads(distilgpt2, prompts, positions="last", top=2)
     paths = icl.patch_paths(distilgpt2, prompts, report["heads"].top(2), positions="last")
     assert not report["heads"].to_frame()["significant"].any() and not paths.to_frame()["significant"].any()
+    controls, heads, together = report.findings()
+    assert controls.startswith("No sign of learning") and heads.startswith("For none of 72 heads")
+    assert "not clearly more harm" in together
     assert (report["top_heads"].to_frame()["excess_high"] > 0).all()
     probes = icl.probe_layers(distilgpt2, coin_flips().prompts(distilgpt2, 200, 1))
     assert (probes.shown()["excess_low"] < 0).all()

@@ -239,3 +239,39 @@ def test_the_callers_default_dtype_does_not_matter(tmp_path):
     finally:
         torch.set_default_dtype(torch.float32)
     assert errors.iloc[-1] < errors.iloc[0]
+
+
+def test_one_batch_that_overflows_is_skipped(tmp_path, monkeypatch):
+    losses = RegressionObjective.losses
+
+    def overflowing(self, prompts):
+        return losses(self, prompts) * (torch.inf if torch.is_grad_enabled() and next(steps) == 1 else 1)
+
+    steps = iter(range(100))
+    monkeypatch.setattr(RegressionObjective, "losses", overflowing)
+    log = icl.train(QUICK.changed(log_every=1), tmp_path).log()
+    assert log["error"][2] == log["error"][1] != log["error"][3] and log["loss"].isna()[2]
+    assert log["error"].iloc[-1] < log["error"][0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {},
+        {"layers": 1, "rotary": True},
+        {"layout": "merged", "scheme": "context", "attention": "linear"},
+        {"scheme": "invicl"},
+        {"variant": "negative"},
+    ],
+)
+def test_leaving_out_needless_tokens_changes_no_loss_or_gradient(model, monkeypatch):
+    objective = RegressionObjective(QUICK.changed(model=model, queries=3), torch.device("cpu"))
+    weights = list(objective.network.parameters())
+
+    def losses_and_gradients():
+        losses = objective.losses(objective.batch(35))
+        return losses, torch.autograd.grad(losses.sum(), weights)
+
+    lean = losses_and_gradients()
+    monkeypatch.setattr(type(objective.network), "_needs", lambda *_: {})
+    torch.testing.assert_close(lean, losses_and_gradients(), rtol=1e-4, atol=1e-4)

@@ -34,7 +34,16 @@ def test_the_report_renders_offline_with_text_as_text(llama, tmp_path):
         assert page.locator(".tokens span").all_inner_texts()[:3] == HOSTILE
         page.wait_for_function("() => drawn.some(text => text.startsWith('</script><b>'))")
         assert HOSTILE[0] in page.inner_text("h1") and page.locator("b").count() == 0
-        assert page.locator("#settings").is_visible()
-        assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") == 5
+        assert page.locator("header li").first.inner_text().startswith(report.findings()[0])
+        links = page.locator("nav a")
+        assert links.all_inner_texts() == page.locator("section h2").all_inner_texts()
+        assert (
+            page.locator(f"{links.nth(1).get_attribute('href')} h2").inner_text() == report["heads"].title()
+        )
+        folded = page.locator("section details").first
+        assert not folded.locator("table").is_visible()
+        folded.locator("summary").click()
+        assert folded.locator("table").is_visible()
+        assert page.evaluate("[...document.images].filter(i => i.naturalWidth > 0).length") == 6
         browser.close()
     assert problems == []

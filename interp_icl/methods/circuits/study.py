@@ -75,7 +75,7 @@ def study_circuit(
         results["mlps"] = ablate_mlps(model, prompts, **contrast)
     results["attention"] = attention_patterns(model, rest.prompts, heads[:_HEADS_SHOWN], **run)
     task = prompts.settings.get("task", "the given prompts")
-    leading = "controls", "edges", "circuit", "retained"  # the command adds the edges
+    leading = "controls", "circuit", "retained", "patched_heads"
     return Report(f"Circuit: {model.cfg.model_name} on {task}", results, "circuit", leading)
 
 

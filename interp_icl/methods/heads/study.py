@@ -16,7 +16,7 @@ from interp_icl.methods.heads.naming import checked_heads
 from interp_icl.methods.scoring.evaluation import evaluate_controls
 from interp_icl.prompts.core import Prompts
 from interp_icl.results.base import Result
-from interp_icl.results.heads import GroupEffects, Head, TopHeadsCurve, head_name
+from interp_icl.results.heads import GroupEffects, Head, HeadEffects, TopHeadsCurve, head_name
 from interp_icl.results.report import Report
 from interp_icl.results.scores import Comparison, Controls
 
@@ -56,7 +56,7 @@ def study_heads(
     if top and len(prompts.queries.unique()) > 1:
         results["top_heads"] = curve = ablation.top_heads_curve(ablator, effects, top, ablation.RANDOM_DRAWS)
         if prompts.shots.min() > 0 and len(curve.held_out) > 1 and isinstance(ablator.positions, str):
-            results["specificity"] = _specificity(ablator.subset(curve.held_out), curve)
+            results["specificity"] = _specificity(ablator.subset(curve.held_out), curve, effects)
     if named:
         results["groups"] = GroupEffects(**ablation.group_effects(ablator, named, ablation.RANDOM_DRAWS))
     results["attention"] = attention_patterns(model, prompts, effects.top(_HEADS_SHOWN), **ablator.options)
@@ -72,19 +72,22 @@ def controls_for(ablator: Ablator, reference: Prompts | None) -> Controls:
     return evaluate_controls(ablator.model, prompts, reference=beside, seed=ablator.seed, **ablator.options)
 
 
-def _specificity(ablator: Ablator, curve: TopHeadsCurve) -> Comparison:
+def _specificity(ablator: Ablator, curve: TopHeadsCurve, effects: HeadEffects) -> Comparison:
     """Do the top heads matter more when the demonstrations show the task than when they do not?"""
     singles = [[head] for head in curve.heads]
-    with_task = ablator.run(singles)
+    if effects.estimate:
+        with_task = ablator.run(singles).values
+    else:
+        with_task = torch.stack([effects.values[head][curve.held_out] for head in curve.heads])
     # Another seed than the default reference's, or resampling would put back the very same values.
     without = replace(ablator, prompts=ablator.prompts.random_labels(ablator.seed + 1)).run(singles)
     return Comparison(
-        values=torch.stack([with_task.values, without.values, with_task.values - without.values]),
+        values=torch.stack([with_task, without.values, with_task - without.values]),
         measures=["effect", "effect with random labels", "difference"],
         conditions=[head_name(head) for head in curve.heads],
         heading="Are the top heads specific to the task?",
         explanation="Each top head alone, on the held-out queries. A head that matters as much when the "
         "labels are random is needed for the answer, but is not reading the task from the demonstrations.",
         queries=ablator.prompts.queries,
-        settings=with_task.settings,
+        settings=curve.settings,
     )

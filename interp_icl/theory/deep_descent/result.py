@@ -46,6 +46,13 @@ class Simulation(Result):
         shape = "-".join(map(str, self.settings["widths"]))
         return f"A transformer's gradient descent on a {shape} {self.settings['activation']} network"
 
+    def findings(self) -> list[str]:
+        end = self.to_frame().iloc[-1]
+        return [
+            f"After step {end['step']:.0f}, the transformer's weights are within {end['error']:.1e} of "
+            f"autograd's, which have moved by up to {end['moved']:.1e}."
+        ]
+
     def notes(self) -> list[str]:
         return [
             "'error' is the largest distance of a weight from autograd's, and 'moved' is what doing nothing "

@@ -259,4 +259,4 @@ def study_dual(
     }
     if uses_softmax(model):
         results["features"] = dual_features(model, few, examined, seed=seed, **options)
-    return Report(f"Dual models: {model.cfg.model_name}", results, "dual", ("dual", "untrained", "features"))
+    return Report(f"Dual models: {model.cfg.model_name}", results, "dual", ("dual", "untrained"))
