@@ -200,6 +200,7 @@ def token_gradients(
     wanted: Tensor,
     metric: Metric,
     add: Callable[[Tensor, dict[Place, Tensor]], None],
+    times_activation: bool = False,
 ) -> None:
     """Give ``add`` the slots of some ``wanted`` tokens, and terms of their gradients [token, head, width].
 
@@ -217,6 +218,8 @@ def token_gradients(
             selected = batch.select(shared)
             factors = weights[batch.ids][selected.nonzero()[:, 0], None, None].to(slopes.values)
             for place, gradient in slopes.gradients.items():
+                if times_activation:
+                    gradient = gradient * slopes.activations[place]
                 by_token = gradient.transpose(1, 2) if SITES[place[0]].has_keys else gradient
                 rows = by_token.reshape(*selected.shape, heads_at(engine.model, place), -1)[selected]
                 if SITES[place[0]].has_keys:
@@ -239,8 +242,9 @@ def token_gradients(
             )
             added[batch.ids] = True
 
+        about = weights, times_activation
         backward(
-            engine, version, places, readout, at_tokens, weights, Reads(places, shared, receive), journal=True
+            engine, version, places, readout, at_tokens, about, Reads(places, shared, receive), journal=True
         )
 
 

@@ -136,14 +136,25 @@ def gradients(
 
     The default metric is that of ``sweep``. The model's weights get no gradient.
     """
-    engine = Engine(model, **options)
-    prompts = prompts.under(scheme)
+    return slopes_at(Engine(model, **options), prompts.under(scheme), site, layers, positions, metric)
+
+
+@torch.inference_mode(False)
+def slopes_at(
+    engine: Engine,
+    prompts: Prompts,
+    site: SiteName,
+    layers: Iterable[int] | None,
+    positions: Positions,
+    metric: MetricLike,
+    times_activation: bool = False,
+) -> Activations:
+    """The work of ``gradients``. The same pass can multiply each gradient by its activation."""
     stack = _Stack(engine, prompts, site, layers, positions)
-    engine.check(
-        prompts, [Edit(*place) for place in stack.places]
-    )  # where edits are ignored, none flows back
-    record = resolved(metric, prompts, model)
-    token_gradients(engine, prompts, stack.places, stack.wanted, record, stack.add)
+    edits = [Edit(*place) for place in stack.places]
+    engine.check(prompts, edits)  # where edits are ignored, no gradient flows back
+    record = resolved(metric, prompts, engine.model)
+    token_gradients(engine, prompts, stack.places, stack.wanted, record, stack.add, times_activation)
     return stack.result("gradients", record.settings() | engine.describe(prompts))
 
 

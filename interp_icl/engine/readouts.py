@@ -177,11 +177,6 @@ def _change(outputs: Outputs, scored: Scored) -> Tensor:
     )
 
 
-def _largest_size(outputs: Outputs, scored: Scored) -> Tensor:
-    values = outputs.whole if outputs.size == 1 else outputs.whole.log_softmax(-1)
-    return scored.each(values.abs().amax(-1))
-
-
 def _answer_and_probabilities(outputs: Outputs, scored: Scored) -> Tensor:
     first = outputs.whole[:, scored.counts.cumsum(0) - scored.counts]
     return torch.cat([_accuracy(Outputs.of(outputs.whole), scored)[..., None], first.softmax(-1)], 2)
@@ -201,7 +196,6 @@ EACH_MISS = Readout("each miss", lambda outputs, scored: scored.each(_misses(out
 EACH_LOGPROB = Readout("each logprob", lambda outputs, scored: scored.each(_token_logprobs(outputs, scored)))
 TOKEN_LOGPROB = Readout("token_logprob", _padded_logprobs, is_padded=True)
 EACH_OUTPUT = Readout("output", lambda outputs, scored: scored.each(outputs.whole))
-LARGEST_OUTPUT = Readout("largest prediction or log-probability in size", _largest_size)
 EACH_CHANGE = Readout("largest change", _change)
 
 ANSWER_AND_PROBABILITIES = Readout("accuracy and probabilities", _answer_and_probabilities)

@@ -105,6 +105,7 @@ class LayerWork:
             for who, asks, seen in _blocks(layout.prompts, parts, wanted)
             if (wanted[who] & asks).any()
         ]
+        self._is_one_rectangle = len(self.segments) == 1 and self.segments[0].is_rectangle
 
     def release(self) -> None:
         """Let go of this layer's unchanged keys and values."""
@@ -123,6 +124,8 @@ class LayerWork:
         """The heads' outputs [variant * wanted token, head, width]."""
         q, k, v = self.narrow(qkv[0]), qkv[1], qkv[2]
         variants = len(q) // len(self.out_rows)
+        if self._is_one_rectangle and not hiding and blocks.windows[layer] is None:
+            return self.segments[0].attend_in_place(blocks, layer, q, k, v)
         z = v.new_empty(len(q) + 1, q.shape[1], v.shape[2])  # the spare row takes what padding gives
         for segment in self.segments:
             kept = segment.kept_rows.shape[1]
@@ -203,6 +206,9 @@ class _Segment:
         self.strides = len(work.out_rows), len(work.rows)
         self.pack = max(1, _PACK_TOKENS // self.key_rows.shape[1])
         self.triangular = self.prompts.is_causal and torch.equal(queries, changed) and not kept.any()
+        self.is_rectangle = (
+            self.triangular and bool(self.changed.valid.all()) and len(work.rows) == changed.sum()
+        )
         self._packs: dict[tuple[Window | None, int, bool], _Pack] = {}
         self.held: tuple[int, list[Tensor]] = -1, []
 
@@ -213,6 +219,12 @@ class _Segment:
             self.held = layer, [_take(tensor, torch.cat([self.kept_rows, room], 1)) for tensor in unchanged]
         return self.held[1]
 
+    def attend_in_place(self, blocks: Blocks, layer: int, *qkv: Tensor) -> Tensor:
+        """For causal prompts of one length that share nothing, whose rows need no gathering."""
+        q, k, v = (part.unflatten(0, (-1, self.key_rows.shape[1])).transpose(1, 2) for part in qkv)
+        mask = self.packed(blocks, layer, 1).mask[:1]
+        return blocks.attend(layer, q, k, v, mask, True).transpose(1, 2).flatten(0, 1)
+
     def _sees(self, keys: Listed, window: Window | None, layer: int) -> Tensor:
         allowed = self.prompts.sees(
             self.prompt[:, :, None], self.queries.at[:, :, None], keys.at[:, None], layer
@@ -220,23 +232,31 @@ class _Segment:
         near = within(window, *(self.prompts.positions[self.prompt, x.at] for x in (self.queries, keys)))
         return allowed & near & keys.valid[:, None]
 
-    def packed(self, blocks: Blocks, layer: int, count: int) -> _Pack:
+    def _triangle(self) -> Tensor:
+        length = self.key_rows.shape[1]
+        return torch.ones(1, length, length, dtype=torch.bool).tril()
+
+    def _mask(self, window: Window | None, layer: int, variant: Tensor) -> Tensor:
         """Each variant sees the unchanged keys, and its own copy of the changed ones."""
+        same_variant = (variant == variant.T)[:, None, :, None]
+        to_changed = self._sees(self.changed, window, layer)[:, None, :, None] & same_variant
+        to_kept = self._sees(self.kept, window, layer).repeat(1, len(variant), 1)
+        return torch.cat([to_kept, to_changed.flatten(3).flatten(1, 2)], 2)
+
+    def packed(self, blocks: Blocks, layer: int, count: int) -> _Pack:
         window = blocks.windows[layer]
         key = window, count, layer == 0 and self.prompts.first_layer_differs
         if key not in self._packs:
             variant = torch.arange(count)[:, None]
-            same_variant = (variant == variant.T)[:, None, :, None]
-            to_changed = self._sees(self.changed, window, layer)[:, None, :, None] & same_variant
-            to_kept = self._sees(self.kept, window, layer).repeat(1, count, 1)
-            mask = torch.cat([to_kept, to_changed.flatten(3).flatten(1, 2)], 2)
+            triangular = self.triangular and count == 1 and window is None
+            mask = self._triangle() if triangular else self._mask(window, layer, variant)
             device = blocks.weight.device  # a pack serves every layer, so its indices move once
             self._packs[key] = _Pack(
                 queries=(self.query_rows[:, None] + variant * self.strides[0]).flatten(1).to(device),
                 padding=~self.queries.valid.repeat(1, count).to(device),
                 keys=(self.key_rows[:, None] + variant * self.strides[1]).flatten(1).to(device),
-                mask=additive(mask, blocks.weight),
-                triangular=self.triangular and count == 1 and window is None,
+                mask=additive(mask, blocks.weight).expand(len(self.prompt), -1, -1, -1),
+                triangular=triangular,
             )
         return self._packs[key]
 

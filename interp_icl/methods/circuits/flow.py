@@ -12,7 +12,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import Metric, MetricLike, resolved
-from interp_icl.engine.questions import activations, gradients, sweep
+from interp_icl.engine.questions import slopes_at, sweep
 from interp_icl.engine.runner import Engine
 from interp_icl.methods import references
 from interp_icl.methods.circuits.grids import UNRELATED, layer_grid
@@ -144,7 +144,7 @@ def attention_saliency(
     named = _named_pairs(_usual_pairs(prompts) if pairs is None else pairs)
     record = resolved(metric, prompts, model)
     control = references.control_prompts(prompts, reference, seed, _sides(named))
-    values = _saliency(engine, prompts, named, record, options)
+    values = _saliency(engine, prompts, named, record)
     if unseen := [
         name for name, cells in zip(named, values[0].unbind(1), strict=False) if cells.isnan().all()
     ]:
@@ -154,7 +154,7 @@ def attention_saliency(
     engine.note_plain("gradients take a whole backward pass")
     return Saliency(
         values=values,
-        control=None if control is None else _saliency(engine, control, named, record, options),
+        control=None if control is None else _saliency(engine, control, named, record),
         control_name=None if control is None else references.control_name(reference),
         measures=[f"saliency for {record.name}"],
         rows=[str(layer) for layer in range(len(model.blocks))],
@@ -170,21 +170,18 @@ def attention_saliency(
     )
 
 
-def _saliency(
-    engine: Engine, prompts: Prompts, pairs: Mapping[str, Pair], metric: Metric, options: RunOptions
-) -> Tensor:
+def _saliency(engine: Engine, prompts: Prompts, pairs: Mapping[str, Pair], metric: Metric) -> Tensor:
     """[1, layer, kind of pair, prompt], from as many prompts at a time as the memory budget allows."""
     model, width = engine.model, prompts.roles.shape[1]
     engine.check(prompts, [])
     masks = [(prompts.select(asking), prompts.select(keys)) for asking, keys in pairs.values()]
     values = torch.full((1, len(model.blocks), len(pairs) + 1, len(prompts)), torch.nan)
     pattern_bytes = _COPIES_HELD * 4 * sum(head_counts(model)) * width**2
-    quiet: RunOptions = {**options, "progress": False}
     with progress_bar(len(prompts), engine.options.progress) as bar:
         for ids in torch.arange(len(prompts)).split(max(1, int(engine.planner.budget / pattern_bytes))):
             part = prompts[ids]
-            slopes = gradients(model, part, "pattern", metric=metric, **quiet)
-            sizes = slopes.values.mul_(activations(model, part, "pattern", **quiet).values).sum(2).abs()
+            slopes = slopes_at(engine.quiet(), part, "pattern", None, "all", metric, times_activation=True)
+            sizes = slopes.values.sum(2).abs()
             kinds = _kinds_of_pair(part, [(asking[ids], keys[ids]) for asking, keys in masks])
             totals = torch.zeros(len(ids), len(slopes.layers), len(kinds))
             totals.index_add_(0, slopes.prompt, torch.einsum("ltk,ptk->tlp", sizes.float(), kinds))

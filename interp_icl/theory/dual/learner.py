@@ -15,11 +15,12 @@ def trained(features: Tensor, values: Tensor, shown: Tensor) -> tuple[Tensor, Te
         shown: Which keys are demonstrations [..., key]. The others make up the initial weights.
     """
     initial = features.mT @ (values * ~shown[..., None])
+    # The loss -sum(v' W phi(k)) is linear in the weights, so the pairs can be summed first.
+    pairs = features.mT @ (values * shown[..., None])
     with torch.enable_grad():
-        weights = initial.clone().requires_grad_()
-        # The loss -sum(v' W phi(k)) is linear in the weights, so the pairs can be summed first.
-        loss = -(weights * (features.mT @ (values * shown[..., None]))).sum() / _RATE
-        return initial, initial - _RATE * torch.autograd.grad(loss, weights)[0]
+        weights = initial.detach().requires_grad_()
+        loss = -weights.flatten().dot(pairs.flatten()) / _RATE
+        return initial, initial.sub(torch.autograd.grad(loss, weights)[0], alpha=_RATE)
 
 
 def random_features(

@@ -12,7 +12,7 @@ from interp_icl.checks import whole_number
 from interp_icl.engine.calls import RunOptions, analysis
 from interp_icl.engine.edits import Edit
 from interp_icl.engine.metrics import MetricLike, correctness, resolved
-from interp_icl.engine.readouts import EACH_CHANGE, LARGEST_OUTPUT
+from interp_icl.engine.readouts import EACH_CHANGE
 from interp_icl.engine.runner import Engine
 from interp_icl.methods.scoring.rescoring import metric_settings
 from interp_icl.models.anatomy import describe_model, has_experts, weight_like
@@ -145,8 +145,9 @@ def scheme_properties(
     dtype = weight_like(model).dtype
     columns, verdicts = [], []
     for name, version in versions.items():
-        change = over_orders(engine, version, version.other_orders(3, seed)).largest_change
-        rounding = _ROUNDING.get(dtype, 0) * float(engine.score(version, [], LARGEST_OUTPUT).max())
+        compared = over_orders(engine, version, version.other_orders(3, seed))
+        change = compared.largest_change
+        rounding = _ROUNDING.get(dtype, 0) * float(compared.largest_output.max())
         leak, interacting = _label_effects(engine, version, rounding)
         columns.append(torch.stack([change, leak, interacting]))
         properties = {

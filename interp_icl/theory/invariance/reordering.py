@@ -23,6 +23,7 @@ class Compared(NamedTuple):
     score_of_average: Tensor
     largest_change: Tensor
     flip_rate: Tensor
+    largest_output: Tensor
 
 
 def over_orders(
@@ -67,4 +68,5 @@ def _compare(engine: Engine, prompts: Prompts, orders: list[list[int]], metric: 
         score_of_average=rescored(readout, prompts, average if numbers else as_logits(average)),
         largest_change=torch.stack(changes).amax(0),
         flip_rate=torch.stack(flips).mean(0),
+        largest_output=given.abs().amax((1, 2)),
     )
