@@ -145,7 +145,7 @@ def test_eval_puts_models_and_tasks_in_one_figure(command, model_folder, tmp_pat
     code, printed, _ = command(f"{line} --balanced --out one")
     model = icl.load_model(model_folder)
     prompts = icl.TextTask.builtin("animal-or-country").prompts(model, 6, 2, balanced=True)
-    assert code == 0 and "Which label does the model choose?" in printed
+    assert code == 0 and "sign of learning" in printed and icl.load_result("one/classes").classes
     tiny.close(icl.load_result("one").values, icl.error_curves(model, prompts).values)
 
     code, printed, _ = command(f"{line} --model twin --task topic --sets 2 --out four --json")

@@ -86,14 +86,14 @@ def test_the_three_properties(layout):
     assert change[1:].max() < 1e-10 < 1e-4 < change[0].min()
     assert leak[[0, 2, 3]].max() == 0 < leak[1].min()
     assert pairs.mean(1).tolist() == [0.5, 1, 0, 1]
-    assert "invicl is invariant, is free of leaks, is interdependent." in found.explanation
-    assert "causal is not invariant" in found.explanation
+    assert "invicl is invariant, is free of leaks, is interdependent." in found.verdict
+    assert "causal is not invariant" in found.verdict
 
 
 def test_the_properties_hold_for_text(llama):
     found = icl.scheme_properties(llama, tiny.prompts(llama, shots=3))
-    assert "invicl is invariant, is free of leaks, is interdependent." in found.explanation
-    assert "prefix is invariant, is not free of leaks" in found.explanation
+    assert "invicl is invariant, is free of leaks, is interdependent." in found.verdict
+    assert "prefix is invariant, is not free of leaks" in found.verdict
 
 
 def test_the_prefix_baseline_sees_which_label_is_whose():
@@ -212,7 +212,7 @@ def test_probes_do_not_pass_off_one_scheme_as_another():
 def test_orders_are_distinct_and_half_precision_gets_no_verdict():
     model, prompts = regression(3)
     assert sorted(prompts.other_orders(9)) == [list(order) for order in permutations(range(3))][1:]
-    assert "no verdict" in icl.scheme_properties(model.to(torch.bfloat16), prompts, "causal").explanation
+    assert "no verdict" in icl.scheme_properties(model.to(torch.bfloat16), prompts, "causal").verdict
 
 
 def test_a_labels_effect_follows_it_only_under_an_invariant_scheme(llama):

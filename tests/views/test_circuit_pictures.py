@@ -16,7 +16,7 @@ import interp_icl as icl
 from interp_icl.results import edge_pictures
 from interp_icl.views.placing import BOX_HEIGHT
 from interp_icl.views.scene import scene_of
-from interp_icl.views.style import BLUE, RED
+from interp_icl.views.style import BLUE, ORANGE
 from interp_icl.views.wiring import Station, Wire, ends_of
 
 HOSTILE = ["</script><b>", "<!--<script>", "<img src=x onerror=alert(1)>", r"$\nope$"]
@@ -73,9 +73,9 @@ def test_the_figure_colours_edges_by_whether_they_help(small):
 
     falling = replace(small, effects=-torch.ones(20, 8))
     assert boldest(falling) == BLUE.lower()
-    assert boldest(replace(falling, settings=small.settings | {"lower_is_better": True})) == RED.lower()
+    assert boldest(replace(falling, settings=small.settings | {"lower_is_better": True})) == ORANGE.lower()
     unclear = replace(small, effects=torch.tensor([-3.0, 2.0]).repeat(20, 4))
-    assert boldest(unclear) not in (BLUE.lower(), RED.lower())
+    assert boldest(unclear) not in (BLUE.lower(), ORANGE.lower())
 
 
 def test_the_figure_draws_other_sizes_and_stays_in_the_callers_axes(small):

@@ -36,7 +36,7 @@ def test_the_report_renders_offline_with_text_as_text(llama, tmp_path):
         assert HOSTILE[0] in page.inner_text("h1") and page.locator("b").count() == 0
         assert page.locator("header li").first.inner_text().startswith(report.findings()[0])
         links = page.locator("nav a")
-        assert links.all_inner_texts() == page.locator("section h2").all_inner_texts()
+        assert links.all_inner_texts() == page.locator("section > h2").all_inner_texts()
         assert (
             page.locator(f"{links.nth(1).get_attribute('href')} h2").inner_text() == report["heads"].title()
         )
