@@ -111,7 +111,8 @@ def _of_language_models(each: Sequence[Inputs], names: Sequence[str], metric: st
             f"{name}_{number}": replace(part, heading=f"{case}: {part.heading}")
             for name, part in parts.items()
         }
-    return icl.Report(title, dict(results), "errors")
+    leading = [name for name in results if name.startswith("errors")]
+    return icl.Report(title, dict(results), "errors", leading)
 
 
 def _of_language_model(inputs: Inputs, names: Sequence[str], metric: str | None) -> dict[str, dict[str, Any]]:

@@ -21,7 +21,7 @@ from interp_icl.results.statistics import CONFIDENCE
 from interp_icl.views import figures
 from interp_icl.views.canvas import Canvas, Picture, drawn
 from interp_icl.views.pages import Section, Visual, fragment
-from interp_icl.views.tables import as_text, write_csv
+from interp_icl.views.tables import as_text, visible, write_csv
 
 GivenAxes = TypeVar("GivenAxes", bound=Axes | Iterable[Axes])
 
@@ -204,7 +204,7 @@ class Result(ABC):
         findings = self.findings()
         rows = self.shown()
         table = [as_text(rows)] if len(rows) else []
-        return "\n".join([self.title(), *findings, *table, *self._further_notes(findings)])
+        return "\n".join([self.title(), *map(visible, findings), *table, *self._further_notes(findings)])
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])

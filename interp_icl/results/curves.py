@@ -203,7 +203,8 @@ class TrainingCurve(Result):
 
     def draw(self, canvas: Canvas) -> None:
         line = torch.stack([self.error, self.low, self.high], 1).numpy()
-        limits = max(float(self.error.min()), _FLOOR) / 2, 3 * float(self.error[0])
+        lowest, first = max(float(self.error.min()), _FLOOR), float(self.error[0])
+        limits = (lowest / 2, 3 * first) if first > 3 * lowest else None
         figures.curves(
             canvas, self.step.numpy(), {"validation error": line}, "step", "error", log_range=limits
         )

@@ -107,8 +107,12 @@ class Grid(PerPrompt):
 
     def _finding(self, measure: str, rows: pd.DataFrame) -> str:
         cell = rows.loc[self._weights(rows).idxmax()]
+        reach = "stands out most"
+        if self._follows_layers:  # at its peak, a patch may restore everything by construction
+            cell = self._telling(rows).iloc[0]
+            reach = "first reaches half of its largest size"
         where = ", ".join(f"{axis} {cell[axis]}" for axis in self.names)
-        largest = f"The {measure} stands out most at {where}, with {with_interval(cell)}"
+        largest = f"The {measure} {reach} at {where}, with {with_interval(cell)}"
         if self.control is None or pd.isna(cell["control"]):
             return (
                 f"{largest}, where the median of all {len(rows):,} cells is {number(rows['mean'].median())}."

@@ -97,25 +97,29 @@ class HeadEffects(PerPrompt):
         helpful = frame[frame["significant"] & (self._sign_of_better * frame["effect"] < 0)]
         first = frame.iloc[0] if helpful.empty else helpful.iloc[0]
         estimated = ", by estimates from gradients" * self.estimate
-        return [
+        finding = (
             f"For {len(helpful) or 'none'} of {counted(len(frame), 'head')}, ablating that head alone "
             f"clearly worsens {metric} by more than {self.smallest_effect:.2g}{estimated}. Ablating "
             f"{head_name((first['layer'], first['head']))} changes it by {with_interval(first, 'effect')}, "
             f"against {number(frame['effect'].median())} for the median head. Picking the largest overstates "
             "it."
-        ]
+        )
+        return [" ".join([finding, *self._power_notes()])]
+
+    def _power_notes(self) -> list[str]:
+        queries = len(self.baseline if self.queries is None else self.queries.unique())
+        return significance.power_notes(len(self._frame), "heads", queries)
 
     def notes(self) -> list[str]:
         estimated = "These are first-order estimates from gradients. Only the 'exact' column is measured."
         passed = self._frame["significant"]
-        queries = len(self.baseline if self.queries is None else self.queries.unique())
         return [
             *[estimated] * self.estimate,
             *sign_notes(self.settings),
             f"{significance.note(passed, 'heads', self.smallest_effect)} "
             "The table starts with the most harmful, and picking extremes overstates them.",
             *super().notes(),
-            *significance.power_notes(len(passed), "heads", queries),
+            *self._power_notes(),
         ]
 
     def to_xarray(self) -> xr.DataArray:
@@ -203,9 +207,14 @@ class GroupEffects(PerPrompt):
             self._sign_of_better * row[end] for end in ("excess_low", "excess_high")
         )
         harm = "clearly more" if most_gain < 0 else "clearly less" if least_gain > 0 else "not clearly more"
+        verdict = (
+            "There is no interval to test it against"
+            if pd.isna(most_gain)
+            else f"That is {harm} harm than from"
+        )
         return (
-            f"Ablating {heads} changes {self.settings['metric']} by {with_interval(row, 'effect')}. That is "
-            f"{harm} harm than as many random heads do, which change it by {with_interval(row, 'random')}."
+            f"Ablating {heads} changes {self.settings['metric']} by {with_interval(row, 'effect')}. "
+            f"{verdict} as many random heads, which change it by {with_interval(row, 'random')}."
         )
 
     def notes(self) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from interp_icl.results import arrays, combining, given
 from interp_icl.results.base import Result
-from interp_icl.results.columns import Summary, frame_of
+from interp_icl.results.columns import Summary, evenly_spaced, frame_of
 from interp_icl.results.labels import numbered
 from interp_icl.results.sentences import against_base, levels, ranged, with_interval
 from interp_icl.results.statistics import CONFIDENCE, ratio_terms
@@ -263,12 +263,12 @@ class ProbeMap(PerPrompt):
         return f"Probes for {self.settings['target']}, at {self.settings['token']}, by {self.across}"
 
     def findings(self) -> list[str]:
-        rows = self.shown()
+        rows = evenly_spaced(self.shown())
         names = rows[self.across] if self.across == "model" else rows[self.across] + f" {self.across}"
         scores = levels(
             f"At {self.rows[-1]}, the held-out {self.settings['score']}", rows.set_index(names), "score"
         )
-        return [f"{scores} With shuffled targets it is at most {rows[SHUFFLED].max():.2f}."]
+        return [f"{scores} With shuffled targets it is at most {self.shown()[SHUFFLED].max():.2f}."]
 
     def notes(self) -> list[str]:
         return [*_notes(self.settings), *self.optimizer_notes()]

@@ -11,6 +11,7 @@ from typing import Any
 from interp_icl.checks import one_of
 from interp_icl.results import folders
 from interp_icl.results.base import Result
+from interp_icl.results.sentences import counted
 from interp_icl.views.pages import Opening, Section, fragment, page
 from interp_icl.views.tables import as_records, as_text, visible, write_csv
 
@@ -43,42 +44,62 @@ class Report:
         return self.results[name]
 
     @cached_property
-    def _findings(self) -> list[tuple[str, str]]:
+    def _all_findings(self) -> list[tuple[str, str]]:
         """Each leading part's name and first finding. If those are few, the main part says more."""
         found = {name: self[name].findings() for name in self.leading or self.results}
-        names = [name for name in found if found[name]][:_MOST_FINDINGS]
+        names = [name for name in found if found[name]]
         kinds = Counter(type(self[name]) for name in names)
         room = _MOST_FINDINGS - len(names) if len(names) < _FEW_FINDINGS else 0
         chosen = []
         for name in names:
             title = self[name].title()
-            which = f"{title.removesuffix('.')}{'.' * (title[-1:] != '?')} " * (kinds[type(self[name])] > 1)
-            count = 1 + room * (name == self.main)
+            heading = f"{title} " if title.endswith("?") else f"{title}. "
+            which = heading if kinds[type(self[name])] > 1 else ""
+            count = 1 + room if name == self.main else 1
             chosen += [(name, which + finding) for finding in found[name][:count]]
         return chosen
+
+    @property
+    def _findings(self) -> list[tuple[str, str]]:
+        return self._all_findings[:_MOST_FINDINGS]
 
     def findings(self) -> list[str]:
         """What was found, in a few plain sentences with their intervals and controls."""
         return [finding for _, finding in self._findings]
 
+    def _small_print(self, shown: int) -> str:
+        """What limits the findings, and how many follow the ``shown`` ones."""
+        more = len(self._all_findings) - shown
+        left_out = [f"The report has {counted(more, 'more finding')}."] if more else []
+        return " ".join([*left_out, *self[self.main].caveats()])
+
     def overview(self, lines: int = 30) -> str:
         """The title and the findings in at most that many lines, and the pictured part's table if it fits."""
-        text = textwrap.wrap(visible(self.title), _WIDTH, max_lines=2)
-        for finding in self.findings():
-            wrapped = textwrap.wrap(visible(finding), _WIDTH, initial_indent="- ", subsequent_indent="  ")
-            if len(text) + len(wrapped) < lines:
-                text += ["", *wrapped]
+        findings = self.findings()
+        for shown in range(len(findings), -1, -1):
+            text = textwrap.wrap(visible(self.title), _WIDTH, max_lines=2)
+            for finding in findings[:shown]:
+                text += [
+                    "",
+                    *textwrap.wrap(visible(finding), _WIDTH, initial_indent="- ", subsequent_indent="  "),
+                ]
+            if small_print := self._small_print(shown):
+                text += ["", *textwrap.wrap(small_print, _WIDTH)]
+            if len(text) <= lines:
+                break
         pictured = self[self.pictured or self.main]
         rows = pictured.shown()
         if 0 < len(rows) <= lines - len(text) - 3:
             text += ["", visible(pictured.title()), as_text(rows)]
-        return "\n".join(text)
+        return "\n".join(text[:lines])
 
     def _opened_sections(self) -> tuple[list[Section], Opening]:
         place = list(self.results).index
         findings = [(place(name), finding) for name, finding in self._findings]
         sections = [result.section() for result in self.results.values()]
-        return sections, Opening(findings, place(self.pictured or self.main))
+        return sections, Opening(
+            findings, self._small_print(len(findings)), place(self.pictured or self.main)
+        )
 
     def to_html(self) -> str:
         """A page that needs no network."""
@@ -106,7 +127,7 @@ class Report:
 
     def __repr__(self) -> str:
         findings = self.findings() if len(self.results) > 1 else []
-        opening = "\n".join([self.title, *(f"- {finding}" for finding in findings)])
+        opening = "\n".join([self.title, *(f"- {visible(finding)}" for finding in findings)])
         return "\n\n".join([opening, *map(repr, self.results.values())])
 
     def _repr_html_(self) -> str:

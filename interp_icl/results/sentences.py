@@ -29,6 +29,8 @@ def with_interval(row: Mapping[str, Any], name: str = "mean") -> str:
 
 def direction(low: float, high: float) -> str:
     """Of a paired difference."""
+    if math.isnan(low):
+        return "untested, for lack of an interval,"
     if low > 0:
         return "clearly higher"
     return "clearly lower" if high < 0 else "not clearly different"
@@ -48,22 +50,28 @@ def counted(count: int, noun: str) -> str:
 
 def levels(subject: str, rows: pd.DataFrame, mean: str = "mean") -> str:
     """The mean of each row, which the index names."""
-    known = rows.dropna(subset=mean).head(_MOST_NAMED + 1)
-    items = [f"{with_interval(row, mean)} for {name!r}" for name, row in known.iterrows()]
-    return f"{subject} is {series_text(items) if items else 'undefined'}."
+    known = rows.dropna(subset=mean)
+    items = [
+        f"{with_interval(row, mean)} for {name!r}" for name, row in known.head(_MOST_NAMED + 1).iterrows()
+    ]
+    return f"{subject} is {series_text(items) if items else 'undefined'}.{_left_out(len(known) - len(items))}"
+
+
+def _left_out(count: int) -> str:
+    return f" The table has {count:,} more." if count else ""
 
 
 def against_base(subject: str, rows: pd.DataFrame, base: str | None, mean: str = "mean") -> str:
     """The ``base`` row, and how the first few other rows differ from it. The index names the rows."""
     if base not in rows.index or "difference" not in rows:
         return levels(subject, rows, mean)
-    others = rows.dropna(subset="difference").head(_MOST_NAMED)
-    first = levels(subject, rows.loc[[base]], mean)
+    others = rows.dropna(subset="difference")
     if others.empty:
-        return first
+        return levels(subject, rows, mean)
+    first = levels(subject, rows.loc[[base]], mean)
     clauses = [
         f"{direction(row['difference_low'], row['difference_high'])} for {name!r}, at {number(row[mean])} "
         f"(difference {with_interval(row, 'difference')})"
-        for name, row in others.iterrows()
+        for name, row in others.head(_MOST_NAMED).iterrows()
     ]
-    return f"{first} It is {series_text(clauses, ';')}."
+    return f"{first} It is {series_text(clauses, ';')}.{_left_out(len(others) - len(clauses))}"

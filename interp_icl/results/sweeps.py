@@ -160,12 +160,17 @@ class Sweep(PerPrompt):
         if self._numbers() or len(frame) < 2:
             return []
         largest = frame.loc[frame["effect"].abs().idxmax()]
-        return [
+        finding = (
             f"Of {counted(len(frame), 'variant')}, {frame['significant'].sum() or 'none'} clearly changed "
             f"{self.settings['metric']} by more than {self.smallest_effect:.2g}. The largest change is "
             f"{with_interval(largest, 'effect')}, under {label_text(largest['variant'])!r}, and the median "
             f"is {number(frame['effect'].median())}."
-        ]
+        )
+        return [" ".join([finding, *self._power_notes("variants")])]
+
+    def _power_notes(self, what: str) -> list[str]:
+        queries = self.values.shape[-1] if self.queries is None else len(self.queries.unique())
+        return significance.power_notes(len(self._frame), what, queries)
 
     def notes(self) -> list[str]:
         passed = self._frame["significant"]
@@ -175,8 +180,7 @@ class Sweep(PerPrompt):
             notes.append("The table lists the most harmful, and picking extremes overstates them.")
         if "prompts" in self._frame:
             notes.append("Each row is over the prompts that have its number, which 'prompts' counts.")
-        queries = self.values.shape[-1] if self.queries is None else len(self.queries.unique())
-        return [*notes, *super().notes(), *significance.power_notes(len(passed), what, queries)]
+        return [*notes, *super().notes(), *self._power_notes(what)]
 
     @cached_property
     def _summary(self) -> xr.Dataset:

@@ -33,7 +33,8 @@ from interp_icl.training.run import LOG, Run, claimed, read_config, require_same
 
 _SAVE_SECONDS = 30
 _BLOW_UP = 1000  # a run has diverged when its typical loss is this many times the untrained model's error
-_MOST_SKIPPED = 10  # in a row. With no norm, a rare prompt overflows in a model that is otherwise healthy.
+_MOST_SKIPPED = 10
+"""Over those that were not. With no norm, a rare prompt overflows in a model that is otherwise healthy."""
 
 
 class DivergenceError(ValueError):
@@ -233,7 +234,7 @@ class _Trainer:
             self._record(None)
         while self.step < config.steps:
             loss, stopping = self._update(loss_of, stop)
-            skipped = skipped + 1 if loss is None else 0
+            skipped = skipped + 1 if loss is None else max(0, skipped - 1)
             losses += [] if loss is None else [loss]
             bar.update()
             broken = skipped == _MOST_SKIPPED

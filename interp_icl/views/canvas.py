@@ -11,6 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from interp_icl.views.glyphs import add_fonts, drawable
 
@@ -42,8 +43,9 @@ def literal(text: str) -> str:
 def drawn(draw: Callable[["Canvas"], None], ax: Any = None) -> Any:
     """Draw on a new figure, or on ``ax``. Returns the one used."""
     canvas = Canvas(ax)
+    callers = canvas.texts()
     draw(canvas)
-    add_fonts(canvas.artists)
+    add_fonts([text for text, words in canvas.texts().items() if words != callers.get(text)])
     return canvas.picture if ax is None else ax
 
 
@@ -62,10 +64,10 @@ class Canvas:
             self._picture = Picture(layout="constrained")
         return self._picture
 
-    @property
-    def artists(self) -> list[Artist]:
-        """All that is drawn on."""
-        return [*self._given] or [self.picture]
+    def texts(self) -> dict[Text, str]:
+        """Every text of the whole figure, with its present words."""
+        figure = self._given[0].figure if self._given else self.picture
+        return {text: text.get_text() for text in figure.findobj(Text)}
 
     def axes(self, size: Size = (6, 3.8)) -> Axes:
         """The axes of a picture with one panel. ``size`` is for a new figure."""

@@ -1,10 +1,9 @@
 """Text in any script: drawn with an installed font that has it, or else spelt out as code points."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cache
 
 from matplotlib import font_manager
-from matplotlib.artist import Artist
 from matplotlib.text import Text
 
 _BUNDLED = "DejaVu Sans"
@@ -40,11 +39,9 @@ def drawable(text: str) -> str:
     )
 
 
-def add_fonts(artists: Iterable[Artist]) -> None:
-    """Let all text in some artists fall back on the fonts that any of it needs."""
-    texts = [text for artist in artists for text in artist.findobj(Text)]
+def add_fonts(texts: Sequence[Text]) -> None:
+    """Let some texts fall back on the fonts that any of them needs. Ticks take each other's words."""
     letters = {letter for text in texts for letter in text.get_text() if not letter.isascii()}
     families = sorted({family for letter in letters if (family := _family_with(letter))})
-    if families:
-        for text in texts:
-            text.set_fontfamily([*text.get_fontfamily(), *families])
+    for text in texts if families else ():
+        text.set_fontfamily([*text.get_fontfamily(), *families])

@@ -75,6 +75,7 @@ class Opening:
     """What a report starts with: findings, each with its section's number, and one section's picture."""
 
     findings: Sequence[tuple[int, str]]
+    small_print: str
     pictured: int
 
 

@@ -73,3 +73,18 @@ def test_an_overview_keeps_to_its_lines(made, lines):
     parts = {f"part {number}": comparison(made, 1) for number in range(12)}
     overview = icl.Report("Long\n" * 200, parts, "part 0").overview(lines)
     assert len(overview.splitlines()) <= lines and ("clearly higher" in overview or lines == 5)
+
+
+def test_what_limits_a_finding_stays_with_it(made):
+    heads = made.heads(made.noise(12, 12, 8))
+    heads.settings["prompts"]["shared"] = True
+    overview = " ".join(icl.Report("Mine", {"heads": heads}, "heads").overview().split())
+    assert "Too few prompts" in overview and "share their demonstrations" in overview
+    many = icl.Report("Mine", {f"part {number}": comparison(made, 1) for number in range(8)}, "part 0")
+    assert len(many.findings()) == 6 and "2 more findings" in many.overview(99) and "2 more" in many.to_html()
+
+
+def test_one_prompt_gives_no_verdict(made):
+    names = {"measures": ["score"], "conditions": ["first", "second"], "base": "first"}
+    result = Comparison(**made.fields(torch.tensor([[[0.0], [9.0]]])), **names, heading="", explanation="")
+    assert "untested" in result.findings()[0]

@@ -19,8 +19,10 @@ from interp_icl.methods.scoring.evaluation import commonest_line
 from interp_icl.methods.scoring.rescoring import as_logits, metric_settings, one_pass_readout
 from interp_icl.prompts.core import Prompts
 from interp_icl.prompts.vectors import RegressionPrompts
+from interp_icl.results.columns import estimate
 from interp_icl.results.lines import Lines
 from interp_icl.results.scores import ZERO_SHOT
+from interp_icl.results.sentences import number, ranged
 
 _ALL_RIGHT = "all labels right"
 
@@ -110,6 +112,8 @@ def _in_concepts(
         columns.append(torch.stack([model_score, exact_score, posterior]))
     scores = [f"model's {metric.name}", f"exact {metric.name}"]
     names = [*scores, "exact posterior of the true concept"]
+    model_score, exact_score, _ = columns[-1].double()
+    gap = ranged(*estimate(model_score - exact_score, None))
     twins = "with" if prompts.origin.task.mirrored else "without"
     return Lines.of(
         dict(zip(names, torch.stack(columns, 1), strict=True)),
@@ -117,6 +121,8 @@ def _in_concepts(
         labels=["share of labels flipped", "probability" if metric.rate else f"{metric.name} or probability"],
         rates=scores if metric.rate else [],
         base=scores[0],
+        verdict=f"With {counts[-1]} of {shots} labels flipped, the model's {metric.name} is "
+        f"{number(float(model_score.mean()))}. Less that of exact averaging, it is {gap}.",
         heading=f"Wrong labels, {twins} flipped concepts in the prior",
         explanation="Labels are flipped from their noiseless values. The true concept survives that only if "
         "no other concept explains the flipped labels better.",

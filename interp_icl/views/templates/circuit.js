@@ -153,7 +153,8 @@ function showCircuit(id, circuit) {
     const shadeFrom = query => spans.forEach((span, position) => {
       const weight = attention[query][position];
       const colour = weight < 0 ? attentionColours.negativeColor : attentionColours.positiveColor;
-      span.style.background = `color-mix(in srgb, ${colour} ${55 * Math.abs(weight) / limit}%, transparent)`;
+      const opacity = Math.round(140 * Math.abs(weight) / limit).toString(16).padStart(2, "0");
+      span.style.background = colour + opacity;
       span.classList.toggle("query", position === query);
     });
     spans.forEach((span, query) => span.onmouseenter = () => shadeFrom(query));
