@@ -18,6 +18,7 @@ from interp_icl.views.tables import as_records, as_text, visible, write_csv
 _MOST_FINDINGS = 6
 _FEW_FINDINGS = 3
 _WIDTH = 100
+_BULLET = textwrap.TextWrapper(_WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,10 +80,7 @@ class Report:
         for shown in range(len(findings), -1, -1):
             text = textwrap.wrap(visible(self.title), _WIDTH, max_lines=2)
             for finding in findings[:shown]:
-                text += [
-                    "",
-                    *textwrap.wrap(visible(finding), _WIDTH, initial_indent="- ", subsequent_indent="  "),
-                ]
+                text += ["", *_BULLET.wrap(visible(finding))]
             if small_print := self._small_print(shown):
                 text += ["", *textwrap.wrap(small_print, _WIDTH)]
             if len(text) <= lines:

@@ -209,9 +209,12 @@ class Controls(Comparison):
         if COMMONEST in unbeaten:
             return "No sign of learning: the model does not clearly beat always giving the commonest answer."
         if ZERO_SHOT in unbeaten:
-            return (
+            verdict = (
                 "No sign of learning: the model does not clearly do better with demonstrations than without."
             )
+            knows = " Other labels do harm, so it may know the task already: try symbols as labels."
+            beats_the_rest = other_controls and COMMONEST in self.conditions and unbeaten == [ZERO_SHOT]
+            return verdict + knows if beats_the_rest else verdict
         if not other_controls:
             return "Demonstrations help. Some prompts have none, so wrong labels could not be tried."
         if {SHUFFLED, WRONG} & set(unbeaten):
