@@ -22,7 +22,7 @@ import interp_icl as icl
 GOAL = 0.05
 CHECK_EVERY = 100
 MOST_STEPS = 40_000
-RATES = (3e-4, 1e-3)  # at 3e-3 it stays on its first plateau, and 1e-4 is slower
+RATES = (3e-4, 1e-3)  # at 3e-3 it is still on its first plateau after 2,500 steps
 SEEDS = (1, 2, 3)  # the presets were tuned on seed 0
 SMALL, LARGE = (5, 11, 64, 3, 2), (20, 41, 256, 12, 8)  # dimensions, points, width, layers and heads
 RECIPES = {
