@@ -372,7 +372,8 @@ class SmallTransformer(nn.Module):
 
     def _needs(self, mask: Tensor | None, kept: Tensor | slice) -> dict[int, Needed]:
         """For the layers that can leave tokens out: the last, and all if no token sees the final ones."""
-        if any(block.attn.needs_whole_prompt for block in self.layers):
+        attention: Any = self.layers[0].attn
+        if attention.needs_whole_prompt:
             return {}
         keys = slice(None)
         if mask is not None and mask[..., 0].any() and not mask[..., -1].any():
