@@ -58,7 +58,7 @@ from .methods.vectors.vector import ConceptVector as ConceptVector
 from .models.adapter import small_model as small_model
 from .models.loading import load_model as load_model
 from .models.loading import untrained_like as untrained_like
-from .models.small import ModelConfig as ModelConfig
+from .models.small_config import ModelConfig as ModelConfig
 from .overviews.demo import demo as demo
 from .overviews.support import check_model as check_model
 from .prompts.core import Prompts as Prompts

@@ -12,7 +12,8 @@ from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapt
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from interp_icl.checks import whole_number
-from interp_icl.models.small import Angles, ModelConfig, SmallTransformer
+from interp_icl.models.small import Angles, SmallTransformer
+from interp_icl.models.small_config import ModelConfig
 from interp_icl.settings import from_dict
 
 _ARCHITECTURE = "InterpICLSmallTransformer"

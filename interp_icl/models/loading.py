@@ -26,7 +26,8 @@ from interp_icl.models.pretrained import (
     require_decoder,
     stored_tokenizer,
 )
-from interp_icl.models.small import ModelConfig, SmallTransformer
+from interp_icl.models.small import SmallTransformer
+from interp_icl.models.small_config import ModelConfig
 from interp_icl.models.sources import sharing_copy, text_decoder, without_peft
 from interp_icl.models.tunable import Tunable
 from interp_icl.settings import from_dict

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from interp_icl.checks import MAX_SEED, check_limit, one_of, whole_number
-from interp_icl.models.small import ModelConfig
+from interp_icl.models.small_config import ModelConfig
 from interp_icl.prompts.core import MAX_PROMPTS, check_context
 from interp_icl.settings import (
     Float,

@@ -8,7 +8,7 @@ import pytest
 
 import interp_icl as icl
 from interp_icl.learners.catalog import LEARNERS, LearnerName
-from interp_icl.models.small import ModelConfig
+from interp_icl.models.small_config import ModelConfig
 from interp_icl.tasks.builtin import BUILTIN_TASKS, BuiltinName
 from interp_icl.tasks.functions import FAMILIES, FunctionName
 from interp_icl.training.config import OptimizerConfig, PresetName

@@ -9,7 +9,8 @@ from transformer_lens import TransformerBridge
 from interp_icl.checks import positive, whole_number
 from interp_icl.learners.linear import zfb_preconditioner
 from interp_icl.models.adapter import bridged
-from interp_icl.models.small import ModelConfig, SmallTransformer
+from interp_icl.models.small import SmallTransformer
+from interp_icl.models.small_config import ModelConfig
 
 MAX_DIM = 4096
 
